@@ -1,0 +1,61 @@
+"""Put a bundle in place whole or not at all, whatever kills the export and whoever else is exporting."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from t5serve.errors import SetupError
+from t5serve.runtime.bundle import FILES, is_bundle
+
+
+@contextmanager
+def exclusive(output: Path) -> Iterator[None]:
+    """Wait for any other export to `output`, and clear up after one that was killed."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(_beside(output, "lock")):
+        replaced = _beside(output, "replaced")
+        if replaced.exists() and not output.exists():
+            replaced.rename(output)
+        for leftover in (replaced, _beside(output, "partial")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        yield
+
+
+def check_replaceable(output: Path) -> None:
+    """An export replaces its output folder, so that folder may hold nothing but an earlier bundle."""
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise SetupError(f"{output} is a file. Give --output a new or empty folder.")
+    if output.is_mount():
+        raise SetupError(
+            f"{output} is a mount point, and cannot be replaced. Give --output a folder inside it."
+        )
+    ours = FILES if is_bundle(output) else ()
+    if others := sorted(path.name for path in output.iterdir() if path.name not in ours):
+        raise SetupError(
+            f"{output} holds {others[0]}, which is no part of a bundle. Give --output a new or empty folder."
+        )
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """Yield a hidden folder beside `output`, which takes its place if the block succeeds. Needs `exclusive`."""
+    partial, replaced = _beside(output, "partial"), _beside(output, "replaced")
+    partial.mkdir()
+    try:
+        yield partial
+        check_replaceable(output)
+        if output.exists():
+            output.rename(replaced)
+        partial.rename(output)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _beside(output: Path, role: str) -> Path:
+    return output.with_name(f".{output.name}.{role}")

@@ -1,0 +1,3 @@
+from t5serve.cli import main
+
+main()

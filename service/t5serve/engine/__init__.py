@@ -1,0 +1,1 @@
+"""The engine: tokenizing, batching and outputs, with no web framework in it. Internal."""

@@ -1,0 +1,31 @@
+"""The failures that t5serve explains to its user. Anything else is a bug, and keeps its traceback."""
+
+from typing import Literal
+
+Code = Literal[
+    "invalid_body",
+    "not_found",
+    "method_not_allowed",
+    "body_too_large",
+    "input_too_long",
+    "too_many_inputs",
+    "response_too_large",
+    "unsupported_output",
+    "invalid_value",
+    "inference_failed",
+    "internal_error",
+    "unavailable",
+]
+
+
+class SetupError(Exception):
+    """A command cannot go on. The command line prints the message and exits."""
+
+
+class RequestError(Exception):
+    """One request fails. The message gives the cause, the limit and the remedy; `param` names the field."""
+
+    def __init__(self, code: Code, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.param = param

@@ -1,0 +1,1 @@
+"""The HTTP layer: reads requests, calls the engine and writes replies. Internal."""

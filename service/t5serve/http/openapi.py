@@ -1,0 +1,49 @@
+"""Describe to OpenAPI the routes that read and write their own bytes, which FastAPI cannot see into."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from t5serve.http.schemas import ErrorReply
+from t5serve.http.writing import JSON, SAFETENSORS
+
+MEANINGS = {
+    400: "The body is not JSON, or not UTF-8.",
+    413: "The body is over the limit.",
+    422: "A bad value, a text or a reply over its limit, or an output that this model lacks.",
+    500: "Inference failed, or gave a value that is not finite.",
+    503: "Inference has stopped.",
+}
+
+
+def replies(*error_statuses: int, binary: bool = False) -> dict[int | str, dict[str, Any]]:
+    described: dict[int | str, dict[str, Any]] = {
+        status: {"model": ErrorReply, "description": MEANINGS[status]} for status in error_statuses
+    }
+    if binary:
+        described[200] = {
+            "description": f"JSON, or with `Accept: {SAFETENSORS}` a safetensors file of the tensors, "
+            "whose metadata entry `response` holds the rest as JSON.",
+            "content": {SAFETENSORS: {"schema": {"type": "string", "format": "binary"}}},
+        }
+    return described
+
+
+def body(model: type[BaseModel]) -> dict[str, Any]:
+    schema = model.model_json_schema()
+    content = {
+        JSON: {"schema": schema, "example": schema["examples"][0]},
+        "text/plain": {"schema": {"type": "string"}, "example": "Hello world"},
+    }
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def query(model: type[BaseModel]) -> dict[str, Any]:
+    parameters = []
+    for name, schema in model.model_json_schema()["properties"].items():
+        description = schema.pop("description")
+        if "anyOf" in schema:  # a query has no null: an optional parameter is left out
+            schema |= schema.pop("anyOf")[0]
+            del schema["default"]
+        parameters.append({"name": name, "in": "query", "description": description, "schema": schema})
+    return {"parameters": parameters}

@@ -1,0 +1,107 @@
+"""Read a request's body or query into one of the engine's request models, or say what is wrong with it."""
+
+import difflib
+import reprlib
+from typing import Any, TypeVar
+
+import orjson
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect
+
+from t5serve.errors import RequestError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+REPEATED_PARAMETERS = ("layers", "heads")
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    """Stops at the limit, whether or not the client declared a length."""
+    too_large = RequestError(
+        "body_too_large",
+        f"The body is over the limit of {max_bytes} bytes. "
+        "Send it in several requests, or raise the server's --max-body-bytes.",
+    )
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > max_bytes:
+                raise too_large
+    except ClientDisconnect:
+        raise RequestError("invalid_body", "The connection closed before the body ended.") from None
+    return bytes(body)
+
+
+def parse_body(model: type[Model], body: bytes, content_type: str) -> Model:
+    """`text/plain` is one text. All else is JSON, since `curl -d` labels its JSON a form."""
+    try:
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        message = f"The body is not UTF-8 (at byte {error.start}). Save or send it as UTF-8."
+        raise RequestError("invalid_body", message) from None
+    if content_type.partition(";")[0].strip().lower() == "text/plain":
+        return _validate(model, {"text": text})
+    try:
+        fields = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise RequestError(
+            "invalid_body",
+            f'The body is not JSON: {error}. Send {{"text": "..."}}, or bare text as Content-Type: text/plain.',
+        ) from None
+    if not isinstance(fields, dict):
+        message = f'The body is {_brief(fields)}, but must be a JSON object, such as {{"text": "..."}}.'
+        raise RequestError("invalid_value", message)
+    return _validate(model, fields)
+
+
+def parse_query(model: type[Model], query: QueryParams) -> Model:
+    fields: dict[str, Any] = {}
+    for name in query:
+        values = query.getlist(name)
+        if name in REPEATED_PARAMETERS:
+            fields[name] = ",".join(values).split(",")  # heads=0,1 as well as heads=0&heads=1
+        else:
+            fields[name] = values[0] if len(values) == 1 else values
+    return _validate(model, fields)
+
+
+def _validate(model: type[Model], fields: dict[str, Any]) -> Model:
+    known = list(model.model_fields)
+    if (unknown := next((name for name in fields if name not in known), None)) is not None:
+        close = difflib.get_close_matches(unknown[:64].lower(), known, n=1)
+        remedy = f"Did you mean {close[0]}?" if close else f"The fields are: {', '.join(known)}."
+        raise RequestError("invalid_value", f"Unknown field {_brief(unknown)}. {remedy}", unknown[:64])
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def _explain(error: ValidationError) -> RequestError:
+    """A union reports an error for each of its members. The member that read furthest is the one meant."""
+    details = error.errors(include_url=False)
+    field = str(details[0]["loc"][0])
+    if details[0]["type"] == "missing":
+        return RequestError("invalid_value", f"{field} is required.", field)
+    paths = [
+        ([step for step in d["loc"] if isinstance(step, int)], d) for d in details if d["loc"][0] == field
+    ]
+    furthest = max(path for path, _ in paths)
+    meant = [detail for path, detail in paths if path == furthest]
+    meant = [detail for detail in meant if not detail["type"].endswith("_type")] or meant
+    rules = dict.fromkeys(d["msg"].partition(" should ")[2].replace(" after validation", "") for d in meant)
+    place = field + "".join(f"[{index}]" for index in furthest)
+    rule = f"it should {' or '.join(rules)}" if all(rules) else meant[0]["msg"]
+    return RequestError("invalid_value", f"{place} is {_brief(meant[0]['input'])}, but {rule}.", field)
+
+
+def _brief(value: object) -> str:
+    """Never a large input in full."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel, shortener.maxstring = 2, 64
+    return shortener.repr(value)
