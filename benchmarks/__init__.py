@@ -1,0 +1,1 @@
+"""t5serve beside its peers. Run `make bench`; docs/performance.md has the method."""
