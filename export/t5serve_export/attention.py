@@ -81,9 +81,7 @@ class SelfAttention(nn.Module):
         self.value = nn.Linear(arch.d_model, self.width, bias=False)
         self.output = nn.Linear(self.width, arch.d_model, bias=False)
 
-    def forward(
-        self, x: Tensor, layout: Layout, bias: Tensor, head_mask: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, x: Tensor, layout: Layout, bias: Tensor, head_mask: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """x: [T, d_model]. head_mask: [T, H, 1]. Returns the update to x, and what went into it."""
         queries, keys, values = self.query(x), self.key(x), self.value(x)  # [T, H * d_kv]
 

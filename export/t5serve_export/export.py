@@ -20,9 +20,7 @@ def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Ste
     """Fill an empty folder. The manifest comes last, once the rest has passed the check."""
     with step("Building the tokenizer"):
         tokenizer = load_reference_tokenizer(checkpoint.tokenizer_folder)
-        tokenization = save_tokenizer(
-            tokenizer, checkpoint.architecture.vocab_size, folder / bundle.TOKENIZER
-        )
+        tokenization = save_tokenizer(tokenizer, checkpoint.architecture.vocab_size, folder / bundle.TOKENIZER)
     with step("Tracing the encoder to ONNX"):
         _write_encoder(checkpoint, folder)
     with step("Checking it against transformers"):

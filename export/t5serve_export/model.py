@@ -49,9 +49,7 @@ class Layer(nn.Module):
         self.feed_forward_norm = rms_norm(arch)
         self.feed_forward = FeedForward(arch)
 
-    def forward(
-        self, x: Tensor, layout: Layout, bias: Tensor, head_mask: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, x: Tensor, layout: Layout, bias: Tensor, head_mask: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         update, internals = self.attention(self.attention_norm(x), layout, bias, head_mask)
         x = x + update
         return x + self.feed_forward(self.feed_forward_norm(x)), internals

@@ -31,9 +31,7 @@ def check_replaceable(output: Path) -> None:
     if not output.is_dir():
         raise SetupError(f"{output} is a file. Give --output a new or empty folder.")
     if output.is_mount():
-        raise SetupError(
-            f"{output} is a mount point, and cannot be replaced. Give --output a folder inside it."
-        )
+        raise SetupError(f"{output} is a mount point, and cannot be replaced. Give --output a folder inside it.")
     ours = FILES if is_bundle(output) else ()
     if others := sorted(path.name for path in output.iterdir() if path.name not in ours):
         raise SetupError(

@@ -1,5 +1,6 @@
 """Trace our encoder to an ONNX graph in which every size but the model's own is dynamic."""
 
+import warnings
 from pathlib import Path
 
 import onnx_ir as ir
@@ -33,20 +34,21 @@ def trace(encoder: Encoder) -> ir.Model:
     }
     keys = {0: "texts", 1: "keys"}
     layout = Layout({0: "tiles", 1: "texts", 2: "tile_size"}, keys, keys, {0: "tokens"})  # type: ignore[arg-type]
-    program = torch.onnx.export(
-        encoder.eval(),
-        kwargs=example,
-        input_names=["input_ids", *Layout._fields, "head_mask", *map(tap_input, taps)],
-        output_names=["encoding", *taps],
-        dynamic_shapes={
-            "input_ids": {0: "tokens"},
-            "layout": layout,
-            "head_mask": {1: "tokens"},
-            "taps": {name: {0: torch.export.Dim.DYNAMIC} for name in taps},
-        },
-        opset_version=OPSET,
-        verbose=False,
-    )
+    with warnings.catch_warnings(action="ignore"):  # they are about the tracer's own internals
+        program = torch.onnx.export(
+            encoder.eval(),
+            kwargs=example,
+            input_names=["input_ids", *Layout._fields, "head_mask", *map(tap_input, taps)],
+            output_names=["encoding", *taps],
+            dynamic_shapes={
+                "input_ids": {0: "tokens"},
+                "layout": layout,
+                "head_mask": {1: "tokens"},
+                "taps": {name: {0: torch.export.Dim.DYNAMIC} for name in taps},
+            },
+            opset_version=OPSET,
+            verbose=False,
+        )
     assert program is not None
     inline_attention(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of the exporting machine

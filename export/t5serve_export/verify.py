@@ -13,9 +13,9 @@ from t5serve.engine.limits import Limits
 from t5serve.engine.requests import EncodeRequest
 from t5serve.errors import RequestError, SetupError
 from t5serve.runtime.bundle import Bundle
-from t5serve.runtime.similarity import cosines
 from t5serve.runtime.manifest import Verification
 from t5serve.runtime.session import Session
+from t5serve.runtime.similarity import cosines
 from t5serve_export.checkpoint import Checkpoint
 
 TOLERANCE = 1e-4
@@ -70,16 +70,13 @@ def verify(bundle: Bundle, expected: list[Expected]) -> Verification:
         lengths=[len(text.input_ids) for text in expected],
         max_encoding_error=np.abs(ours - theirs).max(),
         max_attention_error=max(
-            np.abs(result["attentions"] - text.attentions).max()
-            for result, text in zip(results, expected, strict=True)
+            np.abs(result["attentions"] - text.attentions).max() for result, text in zip(results, expected, strict=True)
         ),
         mean_token_cosine=cosines(ours, theirs).mean(),
     )
     # float32's rounding error grows with the values, and some checkpoints' encodings are far above 1.
     scale = max(1.0, np.abs(theirs).max())
-    if not (
-        verification.max_encoding_error <= TOLERANCE * scale and verification.max_attention_error <= TOLERANCE
-    ):
+    if not (verification.max_encoding_error <= TOLERANCE * scale and verification.max_attention_error <= TOLERANCE):
         raise SetupError(
             f"The exported model differs from transformers by {verification.max_encoding_error:.1e} in its "
             f"encodings and {verification.max_attention_error:.1e} in its attention weights; "

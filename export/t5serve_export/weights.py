@@ -36,18 +36,14 @@ def build_encoder(arch: Architecture, tensors: dict[str, Tensor]) -> Encoder:
     for name in filter(is_encoder_weight, tensors):
         ours = our_name(name)
         if ours is None or ours not in shapes:
-            raise SetupError(
-                f"The checkpoint has an encoder tensor that config.json does not explain: {name}."
-            )
+            raise SetupError(f"The checkpoint has an encoder tensor that config.json does not explain: {name}.")
         if tensors[name].shape != shapes[ours]:
             raise SetupError(
                 f"{name} has the shape {list(tensors[name].shape)}, but config.json implies {list(shapes[ours])}."
             )
         state[ours] = tensors[name].float()
     if missing := sorted(shapes.keys() - state.keys()):
-        raise SetupError(
-            f"The checkpoint lacks {len(missing)} of the encoder's tensors, such as {missing[0]}."
-        )
+        raise SetupError(f"The checkpoint lacks {len(missing)} of the encoder's tensors, such as {missing[0]}.")
     encoder.load_state_dict(state, assign=True)
     return encoder.requires_grad_(False)
 
@@ -55,7 +51,7 @@ def build_encoder(arch: Architecture, tensors: dict[str, Tensor]) -> Encoder:
 def save_bias(encoder: Encoder, tensors: dict[str, Tensor], path: Path) -> None:
     """The learned tables and the bucket lookup of each stack that the checkpoint has."""
     arch = encoder.arch
-    tables = {"encoder": list(encoder.biases.parameters()), "decoder": list[Tensor]()}
+    tables: dict[str, list[Tensor]] = {"encoder": list(encoder.biases.parameters()), "decoder": []}
     while (name := DECODER_TABLE.format(len(tables["decoder"]))) in tensors:
         tables["decoder"].append(tensors[name].float())
     saved = {}

@@ -78,9 +78,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("t5serve").setLevel(logging.INFO)
-    signal.signal(
-        signal.SIGTERM, signal.default_int_handler
-    )  # unwind as for Ctrl-C, which stops an export too
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind as for Ctrl-C, which stops an export too
     try:
         commands(prog_name="t5serve")
     except (SetupError, OSError) as error:

@@ -47,6 +47,4 @@ class Settings(BaseSettings, Limits, Source, Hosting):
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that belong to one of the base classes. What the user left unset stays unset."""
-        return kind(
-            **{name: getattr(self, name) for name in self.model_fields_set & kind.model_fields.keys()}
-        )
+        return kind(**{name: getattr(self, name) for name in self.model_fields_set & kind.model_fields.keys()})

@@ -39,9 +39,7 @@ def export(job: ExportJob) -> None:
         finally:
             process.terminate()  # if this process was interrupted; the exporter then clears up
     if status < 0:
-        raise SetupError(
-            f"The export was killed by signal {-status}. Signal 9 often means too little memory."
-        )
+        raise SetupError(f"The export was killed by signal {-status}. Signal 9 often means too little memory.")
     if status > 0:
         raise SystemExit(status)  # the exporter has said why
 

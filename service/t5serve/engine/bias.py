@@ -53,7 +53,7 @@ class Bias:
 
     def _diagonal_buckets(self, num_queries: int, num_keys: int) -> NDArray[np.int32]:
         clipped = _diagonals(num_queries, num_keys).clip(-self.max_distance, self.max_distance)
-        return self.lookup[clipped + self.max_distance]
+        return np.asarray(self.lookup[clipped + self.max_distance])
 
 
 def load_biases(bundle: Bundle) -> dict[str, Bias]:

@@ -28,9 +28,7 @@ class Encoding:
 
     def result(self) -> list[Fields]:
         """One result for each input. Waits for the tensors."""
-        return [
-            reading | tensors for reading, tensors in zip(self.readings, self.tensors.result(), strict=True)
-        ]
+        return [reading | tensors for reading, tensors in zip(self.readings, self.tensors.result(), strict=True)]
 
 
 class Engine:
@@ -41,9 +39,7 @@ class Engine:
         self._arch = bundle.manifest.architecture
         self._tokenizer = Tokenizer(bundle)
         self._biases = load_biases(bundle)
-        self._batcher: Batcher[Task, Tensors] = Batcher(
-            partial(infer, session), session.tuning.max_batch_tokens
-        )
+        self._batcher: Batcher[Task, Tensors] = Batcher(partial(infer, session), session.tuning.max_batch_tokens)
 
     def __enter__(self) -> Self:
         return self
@@ -87,9 +83,7 @@ class Engine:
 
     def bias(self, request: BiasRequest, *, binary: bool = True) -> Fields:
         if request.stack not in self._biases:
-            message = (
-                "This checkpoint holds only an encoder, so there is no decoder table. Use stack=encoder."
-            )
+            message = "This checkpoint holds only an encoder, so there is no decoder table. Use stack=encoder."
             raise RequestError("unsupported_output", message, "stack")
         if request.query_length is None and request.key_length is not None:
             raise RequestError("invalid_value", "key_length needs query_length. Give both.", "query_length")

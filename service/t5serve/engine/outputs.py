@@ -67,11 +67,7 @@ class Outputs:
     def make(self, rows: Mapping[str, Floats]) -> Tensors:
         """One text's tensors, from its rows of the encoding and of each tap."""
         request, encoding = self._request, rows["encoding"]
-        tensors = (
-            {"embedding": self._pool(encoding, request.pooling)}
-            if request.pooling
-            else {"encoding": encoding}
-        )
+        tensors = {"embedding": self._pool(encoding, request.pooling)} if request.pooling else {"encoding": encoding}
         if request.output_attentions or request.output_position_bias:
             bias = self._bias.select(self._layers, self._heads).position_bias(len(encoding), len(encoding))
             if request.output_attentions:

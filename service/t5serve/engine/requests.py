@@ -81,9 +81,7 @@ class BiasRequest(BaseModel):
         None, ge=1, description="Without it, the reply has only the ranges and the table.", examples=[15]
     )
     key_length: int | None = Field(None, ge=1, description="Default: `query_length`.")
-    stack: Literal["encoder", "decoder"] = Field(
-        "encoder", description="The decoder's buckets look back only."
-    )
+    stack: Literal["encoder", "decoder"] = Field("encoder", description="The decoder's buckets look back only.")
     layers: Indices | None = Field(None, description=LAYERS)
     heads: Indices | None = Field(None, description=HEADS)
 

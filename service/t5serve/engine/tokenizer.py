@@ -31,9 +31,7 @@ class Tokenizer:
         self._settings = bundle.manifest.tokenization
         self._vocab_size = bundle.manifest.architecture.vocab_size
 
-    def from_texts(
-        self, texts: list[str], max_length: int | None = None, truncate: bool = False
-    ) -> list[Tokens]:
+    def from_texts(self, texts: list[str], max_length: int | None = None, truncate: bool = False) -> list[Tokens]:
         sequences = []
         for index, encoding in enumerate(self._encode(texts)):
             ids, offsets = np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64)

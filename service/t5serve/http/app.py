@@ -64,9 +64,7 @@ def create_app(engine: Engine) -> FastAPI:
         def write() -> Response:
             if not binary:
                 return json_reply(wrap(encoding.result()))
-            named = {
-                f"{i}.{name}": tensor for i, of_text in enumerate(tensors) for name, tensor in of_text.items()
-            }
+            named = {f"{i}.{name}": tensor for i, of_text in enumerate(tensors) for name, tensor in of_text.items()}
             return binary_reply(wrap(encoding.readings), named)
 
         return await off_loop(num_values(tensors), write)

@@ -88,9 +88,7 @@ def _explain(error: ValidationError) -> RequestError:
     field = str(details[0]["loc"][0])
     if details[0]["type"] == "missing":
         return RequestError("invalid_value", f"{field} is required.", field)
-    paths = [
-        ([step for step in d["loc"] if isinstance(step, int)], d) for d in details if d["loc"][0] == field
-    ]
+    paths = [([step for step in d["loc"] if isinstance(step, int)], d) for d in details if d["loc"][0] == field]
     furthest = max(path for path, _ in paths)
     meant = [detail for path, detail in paths if path == furthest]
     meant = [detail for detail in meant if not detail["type"].endswith("_type")] or meant

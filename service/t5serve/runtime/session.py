@@ -18,9 +18,7 @@ Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
-NO_CUDA_BUILD = (
-    "this onnxruntime has no CUDA provider. For a GPU, replace it with onnxruntime-gpu[cuda,cudnn]."
-)
+NO_CUDA_BUILD = "this onnxruntime has no CUDA provider. For a GPU, replace it with onnxruntime-gpu[cuda,cudnn]."
 NO_ROWS: Integers = np.empty(0, np.int64)
 
 
@@ -43,9 +41,7 @@ class Session:
         self._session.disable_fallback()  # else a failed run on CUDA moves the session to the CPU for good
         self.provider: str = self._session.get_providers()[0]
         self.tuning = devices.CUDA if self.provider == CUDA_PROVIDER else devices.CPU
-        self._no_taps = {
-            tap_input(name): NO_ROWS for name in tap_names(bundle.manifest.architecture.num_layers)
-        }
+        self._no_taps = {tap_input(name): NO_ROWS for name in tap_names(bundle.manifest.architecture.num_layers)}
 
     def run(
         self,
@@ -87,9 +83,7 @@ class Session:
         try:
             return self._load(CPU_PROVIDER, {})
         except Exception as error:
-            raise SetupError(
-                f"onnxruntime cannot load the bundle in {self._bundle.folder}: {error}"
-            ) from None
+            raise SetupError(f"onnxruntime cannot load the bundle in {self._bundle.folder}: {error}") from None
 
     def _open_cuda(self, index: int) -> onnxruntime.InferenceSession:
         if CUDA_PROVIDER not in onnxruntime.get_available_providers():
@@ -101,9 +95,7 @@ class Session:
         except Exception as error:
             raise SetupError(f"CUDA did not start: {error}") from None
         if session.get_providers()[0] != CUDA_PROVIDER:  # onnxruntime falls back without failing
-            raise SetupError(
-                "CUDA did not start: check the GPU, its driver, and the CUDA and cuDNN libraries."
-            )
+            raise SetupError("CUDA did not start: check the GPU, its driver, and the CUDA and cuDNN libraries.")
         return session
 
     def _load(self, provider: str, provider_options: dict[str, int]) -> onnxruntime.InferenceSession:

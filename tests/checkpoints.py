@@ -1,0 +1,56 @@
+"""Tiny seeded checkpoints, saved by the real libraries so that their files have the true layout."""
+
+import io
+import random
+
+import sentencepiece
+import torch
+import transformers
+
+T5_SMALL, FLAN_SMALL, FLAN_BASE = "google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base"
+
+WORDS = (  # noqa: SIM905
+    "the a of and in was by river council harvest engine museum winter treaty railway 1887 province measured "
+    "northern electricity composer population, founded later several between university. Hello world cat sat"
+).split()
+# heads * d_kv is not d_model, on purpose.
+SIZES = {"vocab_size": 384, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 3}
+
+
+def prose(num_words, seed=0):
+    return " ".join(random.Random(seed).choices(WORDS, k=num_words))
+
+
+def train_spiece(folder, **options):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(prose(12, seed) for seed in range(200)),
+        model_writer=model,
+        **{"vocab_size": 64, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1} | options,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "spiece.model").write_bytes(model.getvalue())
+
+
+def seeded(model_class, config, seed=0):
+    """Bias tables and norms are far from their initial values, or leaving them out would go unnoticed."""
+    torch.manual_seed(seed)
+    model = model_class(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "relative_attention_bias" in name:
+            weight.normal_(std=2.0)
+        elif name.endswith(".bias"):
+            weight.normal_(std=0.3)
+        elif "norm" in name.lower():
+            weight.uniform_(0.5, 1.5)
+    return model
+
+
+def save_t5(folder, seed=0, model_class=transformers.T5ForConditionalGeneration, **config):
+    train_spiece(folder)
+    transformers.T5Tokenizer.from_pretrained(folder).save_pretrained(folder)
+    config = transformers.T5Config(**SIZES | {"decoder_start_token_id": 0} | config)
+    seeded(model_class, config, seed).save_pretrained(folder)
+    return folder
