@@ -5,6 +5,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from t5serve.runtime.bundle import Bundle
+from t5serve.runtime.manifest import Precision
 from t5serve.settings import Hosting
 from t5serve.source import Source
 from t5serve.store import find_bundle
@@ -16,6 +17,6 @@ def checkpoint_of(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "spiece.model"]))
 
 
-def bundle_of(checkpoint: Path, precision: str) -> Bundle:
-    source = Source.model_validate({"model": str(checkpoint), "precision": precision})
+def bundle_of(checkpoint: Path, precision: Precision) -> Bundle:
+    source = Source(model=str(checkpoint), precision=precision)
     return find_bundle(source, Hosting().cache_dir)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from t5serve_export.verify import PROSE
+from t5serve_export.samples import PROSE
 from tests.checkpoints import FLAN_BASE, FLAN_SMALL, T5_SMALL, prose
 from tests.reference import assert_close, assert_close_by_row, model_of, reference, tokenizer_of
 from tests.serving import encode, in_process

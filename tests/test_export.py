@@ -12,6 +12,7 @@ import torch
 
 from t5serve.errors import SetupError
 from t5serve.runtime.bundle import Bundle
+from t5serve.runtime.session import Session
 from t5serve.source import Source
 from t5serve.store import cache_key
 from t5serve_export.checkpoint import fetch_checkpoint
@@ -81,8 +82,9 @@ def test_the_check_catches_a_bundle_that_differs_from_its_checkpoint(tiny_bundle
     tensors["encoder.final_layer_norm.weight"] *= 1.001  # invisible to a cosine
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     expected = run_reference(fetch_checkpoint(Source(model=str(folder))), load_reference_tokenizer(folder))
+    bundle = Bundle.open(tiny_bundle)
     with pytest.raises(SetupError, match="differs from transformers"):
-        verify(Bundle.open(tiny_bundle), expected)
+        verify(bundle, Session(bundle, "cpu"), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,20 @@
 """Trace our encoder to an ONNX graph in which every size but the model's own is dynamic."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from t5serve.runtime.bundle import GRAPH, WEIGHTS
-from t5serve.runtime.layout import Tiling, lay_out
-from t5serve.runtime.session import tap_input, tap_names
+from t5serve.runtime.graph import Text, make_inputs, tap_input, tap_names
+from t5serve.runtime.layout import Tiling
+from t5serve.runtime.manifest import Architecture
 from t5serve_export.attention import Layout
 from t5serve_export.fused_attention import inline_attention
 from t5serve_export.model import Encoder
@@ -21,17 +26,22 @@ EXAMPLE_LENGTHS = [19, 6]
 EXAMPLE_TILING = Tiling(max_untiled=7, tile_size=7, length_multiple=1)
 
 
+def as_arguments(arch: Architecture, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    """The graph's inputs, as the arguments of `Encoder.forward`."""
+    tensors = {name: torch.tensor(array) for name, array in inputs.items()}
+    return {
+        "input_ids": tensors["input_ids"],
+        "layout": Layout(*(tensors[name] for name in Layout._fields)),
+        "head_mask": tensors["head_mask"],
+        "taps": {name: tensors[tap_input(name)] for name in tap_names(arch.num_layers)},
+    }
+
+
 def trace(encoder: Encoder) -> ir.Model:
     arch = encoder.arch
-    num_tokens = sum(EXAMPLE_LENGTHS)
-    arrays = lay_out(EXAMPLE_LENGTHS, EXAMPLE_TILING)
     taps = tap_names(arch.num_layers)
-    example = {
-        "input_ids": torch.zeros(num_tokens, dtype=torch.int64),
-        "layout": Layout(**{name: torch.from_numpy(array) for name, array in arrays.items()}),
-        "head_mask": torch.ones(arch.num_layers, num_tokens, arch.num_heads, 1),
-        "taps": {name: torch.arange(5) for name in taps},
-    }
+    texts = [Text(np.zeros(length, np.int64), length) for length in EXAMPLE_LENGTHS]
+    example = as_arguments(arch, make_inputs(arch, EXAMPLE_TILING, texts, dict.fromkeys(taps, np.arange(5))))
     keys = {0: "texts", 1: "keys"}
     layout = Layout({0: "tiles", 1: "texts", 2: "tile_size"}, keys, keys, {0: "tokens"})  # type: ignore[arg-type]
     with warnings.catch_warnings(action="ignore"):  # they are about the tracer's own internals

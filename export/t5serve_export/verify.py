@@ -13,30 +13,25 @@ from t5serve.engine.limits import Limits
 from t5serve.engine.requests import EncodeRequest
 from t5serve.errors import RequestError, SetupError
 from t5serve.runtime.bundle import Bundle
-from t5serve.runtime.manifest import Verification
-from t5serve.runtime.session import Session
-from t5serve.runtime.similarity import cosines
+from t5serve.runtime.graph import Floats
+from t5serve.runtime.manifest import Precision, Probe, Verification
+from t5serve.runtime.probe import probe_error
+from t5serve.runtime.provider import CPU_PROVIDER
+from t5serve.runtime.session import Runner
 from t5serve_export.checkpoint import Checkpoint
+from t5serve_export.samples import CHECK
 
-TOLERANCE = 1e-4
-
-PROSE = (
-    "The ferry left the harbour at 6:45, twenty minutes late, with a cargo of slate and three bicycles. "
-    "Nobody on board could say why the lighthouse had been painted green. Its keeper, who had studied "
-    "chemistry in Lyon before the war, kept a record of every storm since 1952 and sold honey to visitors. "
-    "How much does a kilogram of copper cost today? Prices rose by 12% in March, then fell again when "
-    "the new mine opened. Proteins fold within microseconds, although predicting their shape took decades. "
-    "Der Zug nach Basel fährt heute von Gleis neun. Please return the signed form (both pages) by Friday! "
-)
-# One token, a padded batch, and a text that takes several tiles. None has the traced length.
-TEXTS = ["", "Is  the\tbridge open?", PROSE[:200], PROSE[200:], PROSE * 5]
+TOLERANCE = 1e-4  # for fp32
+# For the other precisions these are sanity checks. A cosine cannot see a wrong scale; the probe's distance can.
+COSINE_FLOOR = 0.99
+PROBE_CEILING = 0.2
 
 
 @dataclass(frozen=True)
 class Expected:
     input_ids: list[int]
-    encoding: NDArray[np.float32]
-    attentions: NDArray[np.float32]  # of the first and the last layer
+    encoding: Floats
+    attentions: Floats  # of the first and the last layer
 
 
 def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> list[Expected]:
@@ -44,7 +39,7 @@ def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> list[Expected]:
         checkpoint.folder, attn_implementation="eager", dtype=torch.float32, trust_remote_code=False
     )
     expected = []
-    for input_ids in tokenizer(TEXTS).input_ids:
+    for input_ids in tokenizer(CHECK).input_ids:
         with torch.inference_mode():
             output = model(torch.tensor([input_ids]), output_attentions=True)
         attentions = torch.cat([output.attentions[0], output.attentions[-1]])
@@ -52,10 +47,15 @@ def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> list[Expected]:
     return expected
 
 
-def verify(bundle: Bundle, expected: list[Expected]) -> Verification:
-    request = EncodeRequest(text=TEXTS, output_attentions=True, layers=[0, -1])
-    limits = Limits(max_length=16384, max_response_bytes=2**40)
-    with Engine(bundle, Session(bundle, "cpu"), limits) as engine:
+def cosines(ours: Floats, theirs: Floats) -> NDArray[np.float64]:
+    """One for each row."""
+    a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    return np.asarray(np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b)))
+
+
+def verify(bundle: Bundle, session: Runner, expected: list[Expected]) -> Verification:
+    request = EncodeRequest(text=CHECK, output_attentions=True, layers=[0, -1])
+    with Engine(bundle, session, Limits(max_length=16384, max_response_bytes=2**40)) as engine:
         try:
             results = engine.encode(request).result()
         except RequestError as error:
@@ -63,10 +63,12 @@ def verify(bundle: Bundle, expected: list[Expected]) -> Verification:
     if [result["input_ids"].tolist() for result in results] != [text.input_ids for text in expected]:
         raise SetupError("The exported tokenizer gives other ids than transformers does.")
 
+    precision = bundle.manifest.precision
+    runner = "onnxruntime on the CPU" if session.provider == CPU_PROVIDER else f"torch with {precision} rounding"
     ours = np.concatenate([result["encoding"] for result in results])
     theirs = np.concatenate([text.encoding for text in expected])
-    verification = Verification(
-        method="onnxruntime on the CPU, against transformers in fp32",
+    found = Verification(
+        method=f"{runner}, against transformers in fp32",
         lengths=[len(text.input_ids) for text in expected],
         max_encoding_error=np.abs(ours - theirs).max(),
         max_attention_error=max(
@@ -74,12 +76,35 @@ def verify(bundle: Bundle, expected: list[Expected]) -> Verification:
         ),
         mean_token_cosine=cosines(ours, theirs).mean(),
     )
-    # float32's rounding error grows with the values, and some checkpoints' encodings are far above 1.
-    scale = max(1.0, np.abs(theirs).max())
-    if not (verification.max_encoding_error <= TOLERANCE * scale and verification.max_attention_error <= TOLERANCE):
+    if precision == "fp32":
+        _check_exact(found, scale=max(1.0, np.abs(theirs).max()))
+    elif not found.mean_token_cosine >= COSINE_FLOOR:
         raise SetupError(
-            f"The exported model differs from transformers by {verification.max_encoding_error:.1e} in its "
-            f"encodings and {verification.max_attention_error:.1e} in its attention weights; "
-            f"the limit is {TOLERANCE:.0e}."
+            f"In {precision} this model's mean token cosine with fp32 is {found.mean_token_cosine:.4f}, below the "
+            f"floor of {COSINE_FLOOR}. Use another --precision."
         )
-    return verification
+    return found
+
+
+def _check_exact(found: Verification, scale: float) -> None:
+    """float32's rounding error grows with the values, and some checkpoints' encodings are far above 1."""
+    if not (found.max_encoding_error <= TOLERANCE * scale and found.max_attention_error <= TOLERANCE):
+        raise SetupError(
+            f"The exported model differs from transformers by {found.max_encoding_error:.1e} in its encodings and "
+            f"{found.max_attention_error:.1e} in its attention weights; the limit is {TOLERANCE:.0e}."
+        )
+
+
+def make_probe(session: Runner, precision: Precision, expected: list[Expected]) -> Probe:
+    """Two short texts of different lengths, so that the server's check goes through the padding mask."""
+    texts = expected[1:3]
+    probe = Probe(
+        input_ids=[text.input_ids for text in texts],
+        means=[text.encoding.mean(axis=0).tolist() for text in texts],
+        tolerance=0,
+    )
+    # Another device rounds in another order. An overflow or a wrong kernel is off by far more.
+    error = probe_error(session, probe)
+    if not error <= PROBE_CEILING:
+        raise SetupError(f"In {precision} this model's mean encoding is {error:.0%} off. Use another --precision.")
+    return probe.model_copy(update={"tolerance": 1e-3 if precision == "fp32" else max(0.05, 3 * error)})

@@ -10,7 +10,9 @@ from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
 from t5serve.errors import SetupError
 from t5serve.http.app import create_app
-from t5serve.runtime.session import Session, check_device
+from t5serve.runtime.probe import check_probe
+from t5serve.runtime.provider import check_device
+from t5serve.runtime.session import Session
 from t5serve.settings import Settings
 from t5serve.source import Source
 from t5serve.store import find_bundle
@@ -20,12 +22,13 @@ log = logging.getLogger("t5serve")
 
 def serve(settings: Settings) -> None:
     # What can fail at once comes before an export that may take minutes.
-    check_device(settings.device)
+    check_device(settings.device, settings.precision)
     with _bind(settings.host, settings.port) as listener:
         bundle = find_bundle(settings.part(Source), settings.cache_dir)
         session = Session(bundle, settings.device, settings.threads)
+        if bundle.manifest.probe:
+            check_probe(session, bundle.manifest.probe)
         with Engine(bundle, session, settings.part(Limits)) as engine:
-            engine.warm_up()
             config = uvicorn.Config(create_app(engine), log_level="warning", access_log=False, ws="none")
             config.load()
             listener.listen(config.backlog)

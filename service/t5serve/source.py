@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+from t5serve.runtime.manifest import Precision
+
 DEFAULT_MODEL = "google-t5/t5-small"
 
 
@@ -11,6 +13,7 @@ class Source(BaseModel):
     """A checkpoint, and the options that change the bundle made from it."""
 
     model: str = DEFAULT_MODEL
+    precision: Precision = Field("fp32", description="fp32; int8 for a CPU; fp16 or bf16 for CUDA.")
     revision: str | None = Field(None, description="A branch, tag or commit on the Hugging Face Hub.")
     subfolder: str | None = Field(None, description="The subfolder of MODEL that holds the encoder.")
     tokenizer: str | None = Field(

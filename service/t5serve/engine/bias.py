@@ -8,7 +8,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from t5serve.runtime.bundle import BIAS, Bundle
-from t5serve.runtime.session import Floats
+from t5serve.runtime.graph import Floats
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 

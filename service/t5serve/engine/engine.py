@@ -12,9 +12,10 @@ from t5serve.engine.limits import JSON_BYTES_PER_VALUE, Limits
 from t5serve.engine.outputs import Outputs, Tensors
 from t5serve.engine.requests import BiasRequest, EncodeRequest, TokenizeRequest, as_list, select
 from t5serve.engine.tokenizer import Tokenizer, Tokens
-from t5serve.errors import RequestError, SetupError
+from t5serve.errors import RequestError
 from t5serve.runtime.bundle import Bundle
-from t5serve.runtime.session import Session
+from t5serve.runtime.graph import Text
+from t5serve.runtime.session import Runner
 
 Fields = dict[str, Any]
 
@@ -34,7 +35,7 @@ class Encoding:
 class Engine:
     """Its methods may be called from any thread. Close it, or use it in a `with` block."""
 
-    def __init__(self, bundle: Bundle, session: Session, limits: Limits) -> None:
+    def __init__(self, bundle: Bundle, session: Runner, limits: Limits) -> None:
         self.manifest, self.limits, self.provider = bundle.manifest, limits, session.provider
         self._arch = bundle.manifest.architecture
         self._tokenizer = Tokenizer(bundle)
@@ -51,15 +52,6 @@ class Engine:
     def alive(self) -> bool:
         return self._batcher.alive
 
-    def warm_up(self) -> None:
-        """Pay for first-run set-up before a user does."""
-        tokens = self._tokenizer.from_texts(["A short text, to warm the model."])[0]
-        outputs = Outputs(EncodeRequest(pooling="mean"), self._arch, self._biases["encoder"])
-        try:
-            self._batcher.submit([Task(tokens.ids, outputs)]).result()
-        except RequestError as error:
-            raise SetupError(f"The model does not run on {self.provider}. {error}") from None
-
     def encode(self, request: EncodeRequest, *, binary: bool = True) -> Encoding:
         """Tokenize here, so that bad input fails alone, and queue the inference. `binary` is the reply's form."""
         if not binary and request.dtype != "float32":
@@ -72,7 +64,9 @@ class Engine:
             outputs.dtype.itemsize if binary else JSON_BYTES_PER_VALUE,
             "Send fewer or shorter texts, select fewer layers and heads",
         )
-        tensors = self._batcher.submit([Task(tokens.ids, outputs) for tokens in inputs])
+        tensors = self._batcher.submit(
+            [Task(Text(tokens.ids, len(tokens.ids), outputs.head_mask), outputs) for tokens in inputs]
+        )
         readings = [self._tokenizer.describe(tokens) | {"truncated": tokens.truncated} for tokens in inputs]
         return Encoding(readings, tensors)
 

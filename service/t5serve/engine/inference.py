@@ -8,19 +8,20 @@ import numpy as np
 
 from t5serve.engine.outputs import Outputs, Tensors
 from t5serve.errors import RequestError
-from t5serve.runtime.session import Integers, Session
+from t5serve.runtime.graph import Text
+from t5serve.runtime.session import Runner
 
 
 @dataclass(frozen=True)
 class Task:
-    ids: Integers
+    text: Text
     outputs: Outputs
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.text.ids)
 
 
-def infer(session: Session, tasks: Sequence[Task]) -> list[Tensors | Exception]:
+def infer(session: Runner, tasks: Sequence[Task]) -> list[Tensors | Exception]:
     """Each task's tensors, or the error that is its alone."""
     tapped: dict[str, list[int]] = defaultdict(list)  # by tap, the packed rows that someone wants
     places = []  # for each task, where its rows are in each output of the graph
@@ -34,8 +35,7 @@ def infer(session: Session, tasks: Sequence[Task]) -> list[Tensors | Exception]:
         start += len(task)
 
     packed = session.run(
-        [task.ids for task in tasks],
-        [task.outputs.head_mask for task in tasks],
+        [task.text for task in tasks],
         {name: np.array(rows, np.int64) for name, rows in tapped.items()},
     )
 

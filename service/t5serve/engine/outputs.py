@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from t5serve.engine.bias import Bias
 from t5serve.engine.requests import EncodeRequest, Pooling, select
 from t5serve.errors import RequestError
+from t5serve.runtime.graph import Floats
 from t5serve.runtime.manifest import Architecture
-from t5serve.runtime.session import Floats
 
 Tensors = dict[str, NDArray[Any]]
 

@@ -9,7 +9,7 @@ import tokenizers
 
 from t5serve.errors import RequestError
 from t5serve.runtime.bundle import TOKENIZER, Bundle
-from t5serve.runtime.session import Integers
+from t5serve.runtime.graph import Integers
 
 # Texts are tokenized in groups of about this many characters, so that one that is too long is refused before
 # all the others have been read.

@@ -21,29 +21,22 @@ class Tiling:
     length_multiple: int  # L is rounded up to this
 
 
-def lay_out(lengths: Sequence[int], tiling: Tiling) -> dict[str, NDArray[np.generic]]:
+def lay_out(lengths: Sequence[int], num_keys: Sequence[int], tiling: Tiling) -> dict[str, NDArray[np.generic]]:
     """The graph's layout inputs, by name. `Layout` in the exporter's attention.py gives their shapes."""
     sizes = np.array(lengths)[:, None]  # [B, 1]
-    starts = np.cumsum(sizes, axis=0) - sizes
-    longest = _round_up(max(lengths), tiling.length_multiple)
+    longest, most_keys = (_round_up(max(counts), tiling.length_multiple) for counts in (lengths, num_keys))
     tile_size = longest if longest <= tiling.max_untiled else tiling.tile_size
     positions = np.arange(_round_up(longest, tile_size))
 
     # A slot past a text's end repeats its last row. As a key it is masked, and as a query it is never read.
-    rows = starts + np.minimum(positions, sizes - 1)  # [B, tiles * tile_size]
-    real = positions < sizes
-
-    def tiled(array: NDArray[np.int64]) -> NDArray[np.int64]:
-        return array.reshape(len(lengths), -1, tile_size).swapaxes(0, 1)
-
-    query_rows = np.ascontiguousarray(tiled(rows))  # [tiles, B, tile_size]
-    slots = np.empty_like(rows)
-    tiled(slots)[...] = np.arange(rows.size).reshape(query_rows.shape)
+    rows = sizes.cumsum(axis=0) - sizes + np.minimum(positions, sizes - 1)  # [B, tiles * tile_size]
+    slots = np.arange(rows.size).reshape(-1, len(lengths), tile_size).swapaxes(0, 1).reshape(rows.shape)
+    visible = positions[:most_keys] < np.array(num_keys)[:, None]
     return {
-        "query_rows": query_rows,
-        "key_rows": np.ascontiguousarray(rows[:, :longest]),
-        "key_mask": np.where(real[:, :longest], np.float32(0), np.float32(-np.inf)),
-        "token_slots": slots[real],
+        "query_rows": np.ascontiguousarray(rows.reshape(len(lengths), -1, tile_size).swapaxes(0, 1)),
+        "key_rows": np.ascontiguousarray(rows[:, :most_keys]),
+        "key_mask": np.where(visible, np.float32(0), np.float32(-np.inf)),
+        "token_slots": slots[positions < sizes],
     }
 
 

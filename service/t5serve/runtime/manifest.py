@@ -53,6 +53,14 @@ class Verification(Frozen):
     mean_token_cosine: float
 
 
+class Probe(Frozen):
+    """Reference vectors from transformers, by which a server checks its own device."""
+
+    input_ids: list[list[int]]
+    means: list[list[float]]  # each text's mean encoding
+    tolerance: float  # a distance, as a share of the vector's length
+
+
 class Manifest(Frozen):
     format_version: int = FORMAT_VERSION
     model: str
@@ -64,4 +72,6 @@ class Manifest(Frozen):
     architecture: Architecture
     tokenization: Tokenization
     checksums: dict[str, str]  # SHA-256 by file name
-    verification: Verification | None = None  # None only while the exporter is checking the bundle
+    # These two are None only while the exporter is checking the bundle.
+    verification: Verification | None = None
+    probe: Probe | None = None

@@ -1,0 +1,27 @@
+"""A stand-in for the server's session that runs our encoder in torch.
+
+16-bit arithmetic is checked with it, since onnxruntime's CPU provider computes fp16 in fp32 and cannot load bf16.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from t5serve.runtime import device
+from t5serve.runtime.graph import Floats, Integers, Text, make_inputs
+from t5serve_export.model import Encoder
+from t5serve_export.trace import as_arguments
+
+
+class TorchSession:
+    provider = "torch"
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self.tuning = device.CPU
+
+    def run(self, texts: Sequence[Text], taps: Mapping[str, Integers]) -> dict[str, Floats]:
+        arch = self._encoder.arch
+        with torch.inference_mode():
+            encoding, tapped = self._encoder(**as_arguments(arch, make_inputs(arch, self.tuning.tiling, texts, taps)))
+        return {"encoding": encoding.numpy()} | {name: tapped[name].numpy() for name in taps}
