@@ -54,6 +54,10 @@ class Live:
     process: subprocess.Popen
     log: Path
 
+    def memory(self, entry="VmRSS"):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{entry}:\s*(\d+)", status)[1]) * 1024
+
 
 @contextmanager
 def live(*arguments, **options):

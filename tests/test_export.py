@@ -72,7 +72,7 @@ def test_the_cache_key_follows_content_revision_and_options(tmp_path):
     before = cache_key(Source(model=str(folder)))
     assert cache_key(Source(model=f"{folder}/")) == before
     save_t5(folder, seed=1)
-    sources = [Source(model=str(folder)), Source(), Source(revision="v2"), Source(tokenizer="other")]
+    sources = [Source(model=str(folder)), Source(), Source(revision="v2"), Source(precision="int8")]
     assert len({before, *map(cache_key, sources)}) == 5
 
 

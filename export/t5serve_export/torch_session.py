@@ -17,11 +17,11 @@ class TorchSession:
     provider = "torch"
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+        self.encoder = encoder
         self.tuning = device.CPU
 
     def run(self, texts: Sequence[Text], taps: Mapping[str, Integers]) -> dict[str, Floats]:
-        arch = self._encoder.arch
+        arch = self.encoder.arch
         with torch.inference_mode():
-            encoding, tapped = self._encoder(**as_arguments(arch, make_inputs(arch, self.tuning.tiling, texts, taps)))
+            encoding, tapped = self.encoder(**as_arguments(arch, make_inputs(arch, self.tuning.tiling, texts, taps)))
         return {"encoding": encoding.numpy()} | {name: tapped[name].numpy() for name in taps}
