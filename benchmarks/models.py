@@ -6,7 +6,7 @@ from huggingface_hub import snapshot_download
 
 from t5serve.runtime.bundle import Bundle
 from t5serve.runtime.manifest import Precision
-from t5serve.settings import Hosting
+from t5serve.settings import Cache
 from t5serve.source import Source
 from t5serve.store import find_bundle
 
@@ -19,4 +19,4 @@ def checkpoint_of(model: str) -> Path:
 
 def bundle_of(checkpoint: Path, precision: Precision) -> Bundle:
     source = Source(model=str(checkpoint), precision=precision)
-    return find_bundle(source, Hosting().cache_dir)
+    return find_bundle(source, Cache().cache_dir)

@@ -97,12 +97,12 @@ class _Blocking(httpx.BaseTransport):
 
 
 @contextmanager
-def in_process(folder, wrap_session=lambda session: session, **limits):
+def in_process(folder, wrap_session=lambda session: session, api_key=None, **limits):
     bundle = Bundle.open(folder)
     with (
         Engine(bundle, wrap_session(Session(bundle, "cpu")), Limits(**limits)) as engine,
         start_blocking_portal() as portal,
-        httpx.Client(transport=_Blocking(create_app(engine), portal), base_url="http://test") as client,
+        httpx.Client(transport=_Blocking(create_app(engine, api_key), portal), base_url="http://test") as client,
     ):
         yield client
 

@@ -19,7 +19,7 @@ class Toy:
 
     def __init__(self):
         self.started, self.gate = queue.Queue(), threading.Semaphore(0)
-        self.batcher = Batcher(self.run, max_tokens=10)
+        self.batcher = Batcher(self.run, max_tokens=10, max_queue_tokens=200)
 
     def run(self, items):
         self.started.put(items)

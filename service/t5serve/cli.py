@@ -1,6 +1,5 @@
 """The `t5serve` command."""
 
-import logging
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from pydantic import BaseModel, ByteSize, ValidationError
 
 from t5serve import store
 from t5serve.errors import SetupError
-from t5serve.settings import Settings
+from t5serve.settings import ExportSettings, Settings
 from t5serve.source import ExportJob, Source
 
 Options = TypeVar("Options", bound=BaseModel)
@@ -65,19 +64,24 @@ def serve(**values: Any) -> None:
     serve(settings)
 
 
-@commands.command(params=flags(Source))
-@click.argument("model")
-@click.option("--output", "-o", required=True, type=Path, metavar="DIR", help="The folder for the bundle.")
-def export(output: Path, **values: Any) -> None:
-    """Export MODEL, a Hugging Face id or a checkpoint folder, and check the bundle against transformers."""
-    store.export(ExportJob(source=parse(Source, values), output=output.expanduser(), replace=True))
+@commands.command(params=flags(ExportSettings))
+@click.argument("model", required=False)
+@click.option("--output", "-o", type=Path, metavar="DIR", help="The folder for the bundle.  [default: the cache]")
+def export(output: Path | None, **values: Any) -> None:
+    """Export MODEL, a Hugging Face id or a checkpoint folder, and check the bundle against transformers.
+
+    Without --output it fills the cache that `serve` reads, unless the bundle is there, and prints its folder.
+    """
+    settings = parse(ExportSettings, values)
+    if output is None:
+        click.echo(store.find_bundle(settings.part(Source), settings.cache_dir).folder)
+    else:
+        store.export(ExportJob(source=settings.part(Source), output=output.expanduser(), replace=True))
 
 
 def main() -> None:
     # numpy's small products need no thread pool, and an idle one would spin on onnxruntime's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("t5serve").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind as for Ctrl-C, which stops an export too
     try:
         commands(prog_name="t5serve")

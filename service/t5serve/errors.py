@@ -4,6 +4,7 @@ from typing import Literal
 
 Code = Literal[
     "invalid_body",
+    "invalid_api_key",
     "not_found",
     "method_not_allowed",
     "body_too_large",
@@ -12,6 +13,8 @@ Code = Literal[
     "response_too_large",
     "unsupported_output",
     "invalid_value",
+    "overloaded",
+    "caller_left",
     "inference_failed",
     "internal_error",
     "unavailable",

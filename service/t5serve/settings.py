@@ -1,17 +1,27 @@
-"""Every option of `t5serve serve`. Each is a flag and a T5SERVE_ variable, and the flag wins."""
+"""The commands' options. Each is a flag and a T5SERVE_ variable, and the flag wins."""
 
 import re
 from pathlib import Path
 from typing import TypeVar
 
 from platformdirs import user_cache_path
-from pydantic import BaseModel, Field, PositiveInt, field_validator
+from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from t5serve.engine.limits import Limits
+from t5serve.logs import LogFormat
 from t5serve.source import Source
 
 Part = TypeVar("Part", bound=BaseModel)
+
+
+class Cache(BaseModel):
+    cache_dir: Path = Field(user_cache_path("t5serve"), description="Where exported bundles are kept.")
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _expand_home(cls, folder: Path) -> Path:
+        return folder.expanduser()
 
 
 class Hosting(BaseModel):
@@ -21,7 +31,8 @@ class Hosting(BaseModel):
     threads: PositiveInt | None = Field(
         None, description="Threads for inference.  [default: the CPUs that the process may use]"
     )
-    cache_dir: Path = Field(user_cache_path("t5serve"), description="Where exported bundles are kept.")
+    api_key: SecretStr | None = Field(None, description="A bearer key for all routes but /health and the pages.")
+    log_format: LogFormat = Field("text", description="text or json.")
 
     @field_validator("port", mode="before")
     @classmethod
@@ -36,15 +47,22 @@ class Hosting(BaseModel):
             raise ValueError("Input should be auto, cpu, cuda or cuda:N")
         return device
 
-    @field_validator("cache_dir")
+    @field_validator("api_key")
     @classmethod
-    def _expand_home(cls, folder: Path) -> Path:
-        return folder.expanduser()
+    def _strip_key(cls, key: SecretStr | None) -> SecretStr | None:
+        """A key that was read from a file often ends in a newline, which no header can carry."""
+        if key is not None and not (key := SecretStr(key.get_secret_value().strip())):
+            raise ValueError("A key cannot be blank")
+        return key
 
 
-class Settings(BaseSettings, Limits, Source, Hosting):
+class ExportSettings(BaseSettings, Cache, Source):
     model_config = SettingsConfigDict(env_prefix="T5SERVE_", env_ignore_empty=True)
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that belong to one of the base classes. What the user left unset stays unset."""
         return kind(**{name: getattr(self, name) for name in self.model_fields_set & kind.model_fields.keys()})
+
+
+class Settings(ExportSettings, Limits, Hosting):
+    pass

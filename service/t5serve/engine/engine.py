@@ -1,14 +1,15 @@
 """The engine's front: check a request against the model and the limits, then answer or queue it."""
 
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, cast
 
-from t5serve.engine.batcher import Batcher
+from t5serve.engine.batcher import Batcher, Job
 from t5serve.engine.bias import load_biases, relative_positions
 from t5serve.engine.inference import Task, infer
 from t5serve.engine.limits import JSON_BYTES_PER_VALUE, Limits
+from t5serve.engine.metrics import Metrics
 from t5serve.engine.outputs import Outputs, Tensors
 from t5serve.engine.requests import BiasRequest, EncodeRequest, TokenizeRequest, as_list, select
 from t5serve.engine.tokenizer import Tokenizer, Tokens
@@ -18,6 +19,13 @@ from t5serve.runtime.graph import Text
 from t5serve.runtime.session import Runner
 
 Fields = dict[str, Any]
+# Is told how many bytes a reply will take before they are used, and may refuse by raising.
+Reserve = Callable[[int], object]
+BYTES_PER_TOKEN = 80  # its name, id and offsets, as arrays and as JSON
+
+
+def _unbounded(num_bytes: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -25,11 +33,12 @@ class Encoding:
     """A request that has been accepted."""
 
     readings: list[Fields]  # how each input was tokenized
-    tensors: Future[list[Tensors]]
+    job: Job[Task, Tensors]
+    num_tokens: int
 
     def result(self) -> list[Fields]:
         """One result for each input. Waits for the tensors."""
-        return [reading | tensors for reading, tensors in zip(self.readings, self.tensors.result(), strict=True)]
+        return [reading | tensors for reading, tensors in zip(self.readings, self.job.result(), strict=True)]
 
 
 class Engine:
@@ -40,7 +49,11 @@ class Engine:
         self._arch = bundle.manifest.architecture
         self._tokenizer = Tokenizer(bundle)
         self._biases = load_biases(bundle)
-        self._batcher: Batcher[Task, Tensors] = Batcher(partial(infer, session), session.tuning.max_batch_tokens)
+        self.metrics = Metrics()
+        self._batcher: Batcher[Task, Tensors] = Batcher(
+            partial(infer, session, self.metrics), session.tuning.max_batch_tokens, limits.max_queue_tokens
+        )
+        self.metrics.queue_tokens.set_function(self._batcher.num_waiting_tokens)
 
     def __enter__(self) -> Self:
         return self
@@ -52,30 +65,35 @@ class Engine:
     def alive(self) -> bool:
         return self._batcher.alive
 
-    def encode(self, request: EncodeRequest, *, binary: bool = True) -> Encoding:
+    def encode(self, request: EncodeRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Encoding:
         """Tokenize here, so that bad input fails alone, and queue the inference. `binary` is the reply's form."""
         if not binary and request.dtype != "float32":
             message = f"dtype {request.dtype} needs the binary form. Send Accept: application/x-safetensors."
             raise RequestError("invalid_value", message, "dtype")
         outputs = Outputs(request, self._arch, self._biases["encoder"])
+        self._batcher.check_room()
         inputs = self._read_inputs(request)
-        self.limits.check_reply(
+        size = self.limits.check_reply(
             sum(outputs.num_values(len(tokens.ids)) for tokens in inputs),
             outputs.dtype.itemsize if binary else JSON_BYTES_PER_VALUE,
             "Send fewer or shorter texts, select fewer layers and heads",
         )
-        tensors = self._batcher.submit(
+        num_tokens = sum(len(tokens.ids) for tokens in inputs)
+        reserve(size + BYTES_PER_TOKEN * num_tokens)
+        job = self._batcher.submit(
             [Task(Text(tokens.ids, len(tokens.ids), outputs.head_mask), outputs) for tokens in inputs]
         )
         readings = [self._tokenizer.describe(tokens) | {"truncated": tokens.truncated} for tokens in inputs]
-        return Encoding(readings, tensors)
+        return Encoding(readings, job, num_tokens)
 
-    def tokenize(self, request: TokenizeRequest) -> list[Fields]:
+    def tokenize(self, request: TokenizeRequest, reserve: Reserve = _unbounded) -> list[Fields]:
         texts = as_list(request.text)
         self.limits.check_texts(texts)
-        return [self._tokenizer.describe(tokens) for tokens in self._tokenizer.from_texts(texts)]
+        inputs = self._tokenizer.from_texts(texts)
+        reserve(BYTES_PER_TOKEN * sum(len(tokens.ids) for tokens in inputs))
+        return [self._tokenizer.describe(tokens) for tokens in inputs]
 
-    def bias(self, request: BiasRequest, *, binary: bool = True) -> Fields:
+    def bias(self, request: BiasRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Fields:
         if request.stack not in self._biases:
             message = "This checkpoint holds only an encoder, so there is no decoder table. Use stack=encoder."
             raise RequestError("unsupported_output", message, "stack")
@@ -88,11 +106,12 @@ class Engine:
         num_tables, num_buckets, num_heads = bias.tables.shape
         num_queries = request.query_length or 0
         num_keys = request.key_length or num_queries
-        self.limits.check_reply(
+        size = self.limits.check_reply(
             bias.tables.size + (2 + num_tables * num_heads) * num_queries * num_keys,
             4 if binary else JSON_BYTES_PER_VALUE,
             "Lower query_length or key_length, select fewer heads",
         )
+        reserve(size)
         fields: Fields = {
             "num_buckets": num_buckets,
             "max_distance": bias.max_distance,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from t5serve.engine.metrics import Metrics
 from t5serve.engine.outputs import Outputs, Tensors
 from t5serve.errors import RequestError
 from t5serve.runtime.graph import Text
@@ -21,7 +22,7 @@ class Task:
         return len(self.text.ids)
 
 
-def infer(session: Runner, tasks: Sequence[Task]) -> list[Tensors | Exception]:
+def infer(session: Runner, metrics: Metrics, tasks: Sequence[Task]) -> list[Tensors | Exception]:
     """Each task's tensors, or the error that is its alone."""
     tapped: dict[str, list[int]] = defaultdict(list)  # by tap, the packed rows that someone wants
     places = []  # for each task, where its rows are in each output of the graph
@@ -34,6 +35,7 @@ def infer(session: Runner, tasks: Sequence[Task]) -> list[Tensors | Exception]:
         places.append(place)
         start += len(task)
 
+    metrics.record_batch([len(task) for task in tasks])
     packed = session.run(
         [task.text for task in tasks],
         {name: np.array(rows, np.int64) for name, rows in tapped.items()},

@@ -15,6 +15,10 @@ class Limits(BaseModel):
     max_text_bytes: ByteSize = Field(ByteSize(MIB), gt=0, description="One text, in UTF-8.")
     max_body_bytes: ByteSize = Field(ByteSize(16 * MIB), gt=0, description="One request's body.")
     max_response_bytes: ByteSize = Field(ByteSize(256 * MIB), gt=0, description="The tensors of one reply.")
+    max_queue_tokens: PositiveInt = Field(32768, description="Tokens that may wait before requests get 429.")
+    max_inflight_bytes: ByteSize = Field(
+        ByteSize(512 * MIB), gt=0, description="All bodies and replies in flight, before requests get 429."
+    )
 
     def check_count(self, num_inputs: int, param: str) -> None:
         if num_inputs > self.max_inputs:
@@ -37,7 +41,8 @@ class Limits(BaseModel):
                     "text",
                 )
 
-    def check_reply(self, num_values: int, bytes_per_value: int, remedy: str) -> None:
+    def check_reply(self, num_values: int, bytes_per_value: int, remedy: str) -> int:
+        """Returns the reply's size."""
         if (size := num_values * bytes_per_value) > self.max_response_bytes:
             if bytes_per_value == JSON_BYTES_PER_VALUE:
                 remedy += ", ask for the binary form (Accept: application/x-safetensors)"
@@ -46,3 +51,4 @@ class Limits(BaseModel):
                 f"The reply would take {size} bytes ({num_values} values), and the limit is "
                 f"{self.max_response_bytes}. {remedy}, or raise the server's --max-response-bytes.",
             )
+        return size

@@ -30,6 +30,9 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_file(str(bundle.folder / TOKENIZER))
         self._settings = bundle.manifest.tokenization
         self._vocab_size = bundle.manifest.architecture.vocab_size
+        # An embedding table is often a little longer than the vocabulary.
+        names = [self._backend.id_to_token(id_) or f"<unused_{id_}>" for id_ in range(self._vocab_size)]
+        self._names = np.array(names, object)
 
     def from_texts(self, texts: list[str], max_length: int | None = None, truncate: bool = False) -> list[Tokens]:
         sequences = []
@@ -62,13 +65,11 @@ class Tokenizer:
 
     def describe(self, tokens: Tokens) -> dict[str, Any]:
         """The fields of a result that say how its input was read."""
-        ids = tokens.ids.tolist()
         return {
-            # An embedding table is often a little longer than the vocabulary.
-            "tokens": [self._backend.id_to_token(id_) or f"<unused_{id_}>" for id_ in ids],
+            "tokens": self._names[tokens.ids].tolist(),
             "input_ids": tokens.ids,
             **({} if tokens.offsets is None else {"offsets": tokens.offsets}),
-            "unknown_tokens": ids.count(self._settings.unknown_id),
+            "unknown_tokens": int(np.count_nonzero(tokens.ids == self._settings.unknown_id)),
         }
 
     def _encode(self, texts: list[str]) -> Iterator[tokenizers.Encoding]:

@@ -10,6 +10,7 @@ from t5serve.errors import Code, RequestError
 
 STATUS: dict[Code, int] = {
     "invalid_body": 400,
+    "invalid_api_key": 401,
     "not_found": 404,
     "method_not_allowed": 405,
     "body_too_large": 413,
@@ -18,17 +19,21 @@ STATUS: dict[Code, int] = {
     "response_too_large": 422,
     "unsupported_output": 422,
     "invalid_value": 422,
+    "overloaded": 429,
+    "caller_left": 499,  # seen only in the log and the metrics
     "inference_failed": 500,
     "internal_error": 500,
     "unavailable": 503,
 }
+TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
     status = STATUS[error.code]
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = TYPES.get(status, "invalid_request_error")
     body = {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-    return Response(orjson.dumps(body), status, headers, media_type="application/json")
+    return Response(orjson.dumps(body), status, headers or HEADERS.get(status), media_type="application/json")
 
 
 def add_error_handlers(app: FastAPI) -> None:
@@ -44,7 +49,3 @@ def add_error_handlers(app: FastAPI) -> None:
     async def wrong_method(request: Request, error: HTTPException) -> Response:
         message = f"This route does not take {request.method}. Use {(error.headers or {})['Allow']}."
         return error_response(RequestError("method_not_allowed", message), error.headers)
-
-    @app.exception_handler(Exception)
-    async def crashed(request: Request, error: Exception) -> Response:
-        return error_response(RequestError("internal_error", "The server failed. Its log has the cause."))

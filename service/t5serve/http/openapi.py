@@ -2,15 +2,19 @@
 
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import BaseModel
 
+from t5serve.http.auth import is_open
 from t5serve.http.schemas import ErrorReply
 from t5serve.http.writing import JSON, SAFETENSORS
 
 MEANINGS = {
     400: "The body is not JSON, or not UTF-8.",
+    401: "The server needs an API key, and it is missing or wrong.",
     413: "The body is over the limit.",
     422: "A bad value, a text or a reply over its limit, or an output that this model lacks.",
+    429: "The server is full. Try again after `Retry-After` seconds.",
     500: "Inference failed, or gave a value that is not finite.",
     503: "Inference has stopped.",
 }
@@ -27,6 +31,15 @@ def replies(*error_statuses: int, binary: bool = False) -> dict[int | str, dict[
             "content": {SAFETENSORS: {"schema": {"type": "string", "format": "binary"}}},
         }
     return described
+
+
+def declare_key(app: FastAPI) -> None:
+    """Call once all routes are in place."""
+    schema = app.openapi()  # FastAPI keeps this object
+    schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in schema["paths"].items():
+        for operation in [] if is_open(path) else operations.values():
+            operation["security"] = [{"key": []}]
 
 
 def body(model: type[BaseModel]) -> dict[str, Any]:

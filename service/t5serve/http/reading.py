@@ -1,5 +1,6 @@
 """Read a request's body or query into one of the engine's request models, or say what is wrong with it."""
 
+import asyncio
 import difflib
 import reprlib
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
 from t5serve.errors import RequestError
+from t5serve.http.budget import STALL_SECONDS
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -19,22 +21,27 @@ REPEATED_PARAMETERS = ("layers", "heads")
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
     """Stops at the limit, whether or not the client declared a length."""
-    too_large = RequestError(
-        "body_too_large",
-        f"The body is over the limit of {max_bytes} bytes. "
-        "Send it in several requests, or raise the server's --max-body-bytes.",
-    )
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
+    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > max_bytes:
-                raise too_large
-    except ClientDisconnect:
-        raise RequestError("invalid_body", "The connection closed before the body ended.") from None
+        async with asyncio.timeout(STALL_SECONDS) as stall:
+            async for chunk in request.stream():
+                body += chunk
+                _check_size(len(body), max_bytes)
+                request.state.lease.take(len(chunk))
+                stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+    except (ClientDisconnect, TimeoutError):
+        raise RequestError("invalid_body", "The connection closed or stalled before the body ended.") from None
     return bytes(body)
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise RequestError(
+            "body_too_large",
+            f"The body is over the limit of {max_bytes} bytes. "
+            "Send it in several requests, or raise the server's --max-body-bytes.",
+        )
 
 
 def parse_body(model: type[Model], body: bytes, content_type: str) -> Model:

@@ -1,20 +1,25 @@
 """Write a reply as JSON or safetensors. Arrays go straight to bytes, and never become Python lists."""
 
+import asyncio
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import orjson
-import safetensors.numpy
 from fastapi import Response
 from numpy.typing import NDArray
 from starlette.types import Receive, Scope, Send
+
+from t5serve.http.budget import STALL_SECONDS
 
 JSON = "application/json"
 SAFETENSORS = "application/x-safetensors"
 
 # orjson holds the GIL, so a large reply is written in pieces of this many values, a few milliseconds each.
 PIECE_VALUES = 65536
+CHUNK_BYTES = 2**18
+TYPE_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32"}
 
 
 def wants_binary(accept: str) -> bool:
@@ -28,34 +33,51 @@ def wants_binary(accept: str) -> bool:
 
 
 class Reply(Response):
-    """A body in pieces, sent one by one at the pace at which the client reads."""
+    """A body in pieces, sent at the pace at which the client reads: the socket's buffer holds no second copy."""
 
-    def __init__(self, pieces: list[bytes], media_type: str) -> None:
+    def __init__(self, pieces: list[memoryview], media_type: str) -> None:
         headers = {"content-length": str(sum(map(len, pieces))), "vary": "Accept"}
         super().__init__(headers=headers, media_type=media_type)
         self._pieces = pieces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for number, piece in enumerate(self._pieces, start=1):
-            await send({"type": "http.response.body", "body": piece, "more_body": number < len(self._pieces)})
+        with suppress(TimeoutError):  # the server closes a connection whose reply is unfinished
+            chunk: list[memoryview] = []
+            size = 0
+            for piece in self._pieces:
+                for start in range(0, len(piece), CHUNK_BYTES):
+                    if size >= CHUNK_BYTES:
+                        await _send_chunk(send, chunk, more=True)
+                        chunk, size = [], 0
+                    chunk.append(piece[start : start + CHUNK_BYTES])
+                    size += len(chunk[-1])
+            await _send_chunk(send, chunk, more=False)
+
+
+async def _send_chunk(send: Send, chunk: list[memoryview], *, more: bool) -> None:
+    async with asyncio.timeout(STALL_SECONDS):
+        await send({"type": "http.response.body", "body": b"".join(chunk), "more_body": more})
 
 
 def json_reply(content: dict[str, Any]) -> Reply:
-    pieces, piece = [], bytearray()
-    for part in _json_parts(content):
-        piece += part
-        if len(piece) >= PIECE_VALUES:
-            pieces.append(bytes(piece))
-            piece.clear()
-    return Reply([*pieces, bytes(piece)], JSON)
+    return Reply([memoryview(part) for part in _json_parts(content)], JSON)
 
 
 def binary_reply(content: dict[str, Any], tensors: dict[str, NDArray[Any]]) -> Reply:
-    """The tensors, with the rest of the reply as JSON in the file's metadata."""
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    metadata = {"response": b"".join(_json_parts(content)).decode()}
-    return Reply([safetensors.numpy.save(contiguous, metadata)], SAFETENSORS)
+    """A safetensors file, with the rest of the reply as JSON in its metadata.
+
+    The arrays are sent from where they lie. The library's writer would copy them twice, holding the GIL.
+    """
+    header: dict[str, Any] = {"__metadata__": {"response": b"".join(_json_parts(content)).decode()}}
+    pieces, end = [], 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": TYPE_NAMES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": (start, end)}
+        pieces.append(tensor.ravel().view(np.uint8).data)
+    text = orjson.dumps(header)
+    text += b" " * (-len(text) % 8)  # aligns the data
+    return Reply([memoryview(len(text).to_bytes(8, "little") + text), *pieces], SAFETENSORS)
 
 
 def num_values(value: object) -> int:

@@ -1,0 +1,29 @@
+"""The queue's and the batches' Prometheus metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+SIZES = tuple(2**power for power in range(11))
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.queue_tokens = Gauge("t5serve_queue_tokens", "Tokens that wait for inference.", registry=registry)
+        self.queue_wait = Histogram(
+            "t5serve_queue_wait_seconds", "Until a request's first batch.", buckets=SECONDS, registry=registry
+        )
+        self._batch_size = Histogram("t5serve_batch_size", "Texts in a batch.", buckets=SIZES, registry=registry)
+        self._tokens = Counter("t5serve_tokens", "Tokens encoded.", registry=registry)
+        self._padding = Histogram(
+            "t5serve_padding_share",
+            "The share of a batch's attention rectangle that is padding.",
+            buckets=(0, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75),
+            registry=registry,
+        )
+
+    def record_batch(self, lengths: list[int]) -> None:
+        self._batch_size.observe(len(lengths))
+        self._tokens.inc(sum(lengths))
+        self._padding.observe(1 - sum(lengths) / (len(lengths) * max(lengths)))
