@@ -20,7 +20,7 @@ from t5serve_export.export import HALF_TYPES
 from t5serve_export.half import halve
 from t5serve_export.torch_session import TorchSession
 from t5serve_export.verify import cosines
-from t5serve_export.weights import build_encoder, read_tensors
+from t5serve_export.weights import load_encoder
 
 Encode = Callable[[list[int]], Floats]
 CHOICES = ["fp32", "int8", "fp16", "bf16", "transformers-bf16"]
@@ -36,7 +36,7 @@ def of_t5serve(folder: Path, precision: Precision, device: str) -> Encode:
     session: Runner
     if precision in HALF_TYPES and device == "cpu":
         checkpoint = fetch_checkpoint(Source(model=str(folder)))
-        encoder = build_encoder(checkpoint.architecture, read_tensors(checkpoint.weight_files))
+        encoder = load_encoder(checkpoint)
         halve(encoder, HALF_TYPES[precision])
         session = TorchSession(encoder)
     else:

@@ -1,13 +1,16 @@
 """Tiny seeded checkpoints, saved by the real libraries so that their files have the true layout."""
 
 import io
+import json
 import random
+import warnings
 
 import sentencepiece
 import torch
 import transformers
 
 T5_SMALL, FLAN_SMALL, FLAN_BASE = "google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base"
+MINILM, MPNET = "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"
 
 WORDS = (  # noqa: SIM905
     "the a of and in was by river council harvest engine museum winter treaty railway 1887 province measured "
@@ -53,4 +56,26 @@ def save_t5(folder, seed=0, model_class=transformers.T5ForConditionalGeneration,
     transformers.T5Tokenizer.from_pretrained(folder).save_pretrained(folder)
     config = transformers.T5Config(**SIZES | {"decoder_start_token_id": 0} | config)
     seeded(model_class, config, seed).save_pretrained(folder)
+    return folder
+
+
+def save_marian(folder, **config):
+    """As in the published ones, the vocabulary joins two SentencePiece models, lacks a piece, and ends in <pad>."""
+    pieces = ["</s>", "<unk>", ">>de<<"]
+    for name, size in (("source.spm", 64), ("target.spm", 40)):
+        train_spiece(folder, vocab_size=size, pad_id=-1, eos_id=1, unk_id=0)
+        model = sentencepiece.SentencePieceProcessor(str((folder / "spiece.model").rename(folder / name)))
+        pieces += [piece for piece in map(model.id_to_piece, range(len(model))) if piece != "▁museum"]
+    vocabulary = {piece: id_ for id_, piece in enumerate(dict.fromkeys([*pieces, "ß", "<pad>"]))}
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    with warnings.catch_warnings(action="ignore"):  # it recommends a package that changes no id
+        files = [str(folder / name) for name in ("source.spm", "target.spm", "vocab.json")]
+        transformers.MarianTokenizer(*files).save_pretrained(folder)
+    pad = vocabulary["<pad>"]
+    ids = {"vocab_size": pad + 1, "pad_token_id": pad, "decoder_start_token_id": pad, "eos_token_id": 0}
+    config = transformers.MarianConfig(**ids, forced_eos_token_id=None, **config)
+    model = seeded(transformers.MarianMTModel, config)
+    model.final_logits_bias.normal_()[0, pad] = 5  # it would be predicted, were it not banned
+    model.generation_config.bad_words_ids = [[pad]]
+    model.save_pretrained(folder)
     return folder

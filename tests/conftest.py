@@ -21,7 +21,7 @@ for name in [name for name in os.environ if name.startswith("T5SERVE_")]:
 def bundle_of(request):
     """Export a checkpoint. Bundles are kept between runs until the code that writes them changes."""
     packages = [Path(package.__file__).parent for package in (t5serve_export, t5serve.runtime)]
-    inputs = [path for package in packages for path in sorted(package.glob("*.py"))]
+    inputs = [path for package in packages for path in sorted(package.rglob("*.py"))]
     inputs.append(request.config.rootpath / "constraints.txt")
     version = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
     cache = request.config.cache.mkdir("bundles")

@@ -49,6 +49,17 @@ def reference(checkpoint, input_ids, head_mask=None):
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
+def plain_reference(model, input_ids):
+    """For any encoder that transformers has loaded with eager attention."""
+    with torch.inference_mode():
+        output = model(torch.tensor([input_ids]), output_attentions=True, output_hidden_states=True)
+    return {
+        "encoding": output.last_hidden_state[0].numpy(),
+        "attentions": torch.cat(output.attentions).numpy(),
+        "hidden_states": torch.cat(output.hidden_states).numpy(),
+    }
+
+
 def assert_close(ours, theirs, tolerance=1e-4):
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     assert ours.shape == theirs.shape

@@ -16,9 +16,11 @@ from t5serve.runtime.session import Session
 from t5serve.source import Source
 from t5serve.store import cache_key
 from t5serve_export.checkpoint import fetch_checkpoint
+from t5serve_export.model import Encoder
+from t5serve_export.reference import run_reference
 from t5serve_export.tokenizer import load_reference_tokenizer
-from t5serve_export.verify import run_reference, verify
-from t5serve_export.weights import build_encoder, read_tensors
+from t5serve_export.verify import verify
+from t5serve_export.weights import build, read_tensors
 from tests.checkpoints import T5_SMALL, save_t5
 from tests.serving import T5SERVE, encode, live, refusal, wait_until
 
@@ -81,7 +83,8 @@ def test_the_check_catches_a_bundle_that_differs_from_its_checkpoint(tiny_bundle
     tensors = safetensors.torch.load_file(tiny_checkpoint / "model.safetensors")
     tensors["encoder.final_layer_norm.weight"] *= 1.001  # invisible to a cosine
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    expected = run_reference(fetch_checkpoint(Source(model=str(folder))), load_reference_tokenizer(folder))
+    checkpoint = fetch_checkpoint(Source(model=str(folder)))
+    expected = run_reference(checkpoint, load_reference_tokenizer(checkpoint))
     bundle = Bundle.open(tiny_bundle)
     with pytest.raises(SetupError, match="differs from transformers"):
         verify(bundle, Session(bundle, "cpu"), expected)
@@ -100,7 +103,7 @@ def test_a_missing_or_unexpected_tensor_stops_the_export(tiny_checkpoint, change
     tensors = read_tensors(checkpoint.weight_files)
     change(tensors)
     with pytest.raises(SetupError, match=cause):
-        build_encoder(checkpoint.architecture, tensors)
+        build(Encoder, checkpoint.architecture, checkpoint.family.encoder, tensors)
 
 
 @pytest.mark.parametrize("model_type", ["longt5", "t5gemma", "gpt2"])

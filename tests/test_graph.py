@@ -9,8 +9,10 @@ from t5serve.runtime.bundle import Bundle
 from t5serve.runtime.graph import Text
 from t5serve.runtime.layout import Tiling
 from t5serve.runtime.session import Session
+from t5serve.source import Source
+from t5serve_export.checkpoint import fetch_checkpoint
 from t5serve_export.torch_session import TorchSession
-from t5serve_export.weights import build_encoder, read_tensors
+from t5serve_export.weights import load_encoder
 from tests.reference import assert_close, reference
 
 
@@ -20,7 +22,7 @@ def test_torch_and_the_graph_match_transformers_under_any_tiling(tiny_checkpoint
     texts = [Text(np.random.default_rng(length).integers(384, size=length), length) for length in lengths]
     expected = np.concatenate([reference(tiny_checkpoint, text.ids.tolist())["encoding"] for text in texts])
     bundle = Bundle.open(tiny_bundle)
-    encoder = build_encoder(bundle.manifest.architecture, read_tensors([tiny_checkpoint / "model.safetensors"]))
+    encoder = load_encoder(fetch_checkpoint(Source(model=str(tiny_checkpoint))))
     for session in (TorchSession(encoder), Session(bundle, "cpu")):
         session.tuning = replace(session.tuning, tiling=tiling)
         assert_close(session.run(texts, {})["encoding"], expected)

@@ -21,10 +21,11 @@ from t5serve.source import Source
 from t5serve_export.checkpoint import fetch_checkpoint
 from t5serve_export.half import halve
 from t5serve_export.int8 import quantize_weight
+from t5serve_export.reference import run_reference
 from t5serve_export.samples import PROSE
 from t5serve_export.torch_session import TorchSession
-from t5serve_export.verify import cosines, run_reference, verify
-from t5serve_export.weights import build_encoder, read_tensors
+from t5serve_export.verify import cosines, verify
+from t5serve_export.weights import load_encoder
 from tests.checkpoints import FLAN_BASE, FLAN_SMALL, T5_SMALL, prose
 from tests.reference import assert_close, reference, tokenizer_of
 from tests.serving import encode, in_process, live, refusal
@@ -35,7 +36,7 @@ HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 def halved(model, dtype, **options):
     checkpoint = fetch_checkpoint(Source(model=str(model)))
-    encoder = build_encoder(checkpoint.architecture, read_tensors(checkpoint.weight_files))
+    encoder = load_encoder(checkpoint)
     halve(encoder, dtype, **options)
     return TorchSession(encoder)
 

@@ -1,27 +1,24 @@
-"""Find a checkpoint's files, in a folder or on the Hugging Face Hub. Imports no torch, so it fails fast."""
+"""Find the files of a checkpoint that an export needs. Imports no torch, so it fails fast."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from pydantic import BaseModel, ValidationError
 
 from t5serve.errors import SetupError
-from t5serve.runtime.manifest import Architecture
+from t5serve.runtime.manifest import Architecture, Decoding
 from t5serve.source import Source
-from t5serve_export.families import read_architecture
+from t5serve_export.families import find_family
+from t5serve_export.families.family import Family
+from t5serve_export.repository import Repository, invalid
+from t5serve_export.sentence_modules import SentenceFiles, read_sentence_modules
 
+VOCABULARIES = ["tokenizer.json", "spiece.model", "vocab.json", "vocab.txt"]
 TOKENIZER_FILES = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "spiece.model",
-    "vocab.json",
-    "merges.txt",
+    *VOCABULARIES,
+    *["config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"],
+    *["source.spm", "target.spm", "target_vocab.json"],
 ]
 # In order of preference: a single file, or an index that lists shards.
 WEIGHT_FILES = [
@@ -29,6 +26,8 @@ WEIGHT_FILES = [
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "model.fp16.safetensors",
+    "model.safetensors.index.fp16.json",
 ]
 
 
@@ -37,107 +36,94 @@ class Checkpoint:
     folder: Path
     tokenizer_folder: Path
     weight_files: list[Path]
+    family: Family
     architecture: Architecture
+    decoding: Decoding | None  # only if the decoder is to be exported
+    sentence: SentenceFiles | None
     revision: str | None
 
 
-class Repository:
-    """A folder, or one commit on the Hub whose files are downloaded as they are needed."""
+class _Index(BaseModel):
+    weight_map: dict[str, str]
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name = name
-        self.commit: str | None = None
-        if Path(name).is_dir():
-            return
-        try:
-            info = HfApi().model_info(name, revision=revision)
-        except RevisionNotFoundError:
-            raise SetupError(f"{name} has no revision {revision!r} on the Hugging Face Hub.") from None
-        except (RepositoryNotFoundError, HFValidationError):
-            raise SetupError(
-                f"{name!r} is neither a folder nor a model on the Hugging Face Hub. "
-                "Check the spelling; for a private model, set HF_TOKEN."
-            ) from None
-        except Exception as error:
-            raise SetupError(
-                f"{name!r} is not a folder, and the Hugging Face Hub did not give it: {_first_line(error)}"
-            ) from None
-        self.commit = info.sha
-        self._files = [Path(file.rfilename) for file in info.siblings or []]
 
-    def has(self, path: Path) -> bool:
-        """Whether there is such a file or subfolder."""
-        if self.commit is None:
-            return (self.name / path).exists()
-        return any(file.is_relative_to(path) for file in self._files)
-
-    def fetch(self, subfolder: Path, names: list[str]) -> Path:
-        """The local folder that holds those of the named files that exist."""
-        if self.commit is None:
-            return self.name / subfolder
-        patterns = [(subfolder / name).as_posix() for name in names]
-        try:
-            return snapshot_download(self.name, revision=self.commit, allow_patterns=patterns) / subfolder
-        except Exception as error:
-            raise SetupError(f"Could not download {self.name}: {_first_line(error)}") from None
+class _Generation(BaseModel):
+    pad_token_id: int = 0
+    eos_token_id: int | list[int] = 1
+    decoder_start_token_id: int | None = None
+    bad_words_ids: list[list[int]] | None = None
 
 
 def fetch_checkpoint(source: Source) -> Checkpoint:
     repository = Repository(source.model, source.revision)
     subfolder = Path(source.subfolder or "")
-    if not repository.has(subfolder / "config.json"):
+    sentence = read_sentence_modules(repository, subfolder)
+    subfolder = sentence.transformer if sentence else subfolder
+    if not repository.has(path := subfolder / "config.json"):
         raise SetupError(
-            f"{source.model} has no {subfolder / 'config.json'}, so it is neither a checkpoint nor a bundle. "
+            f"{source.model} has no {path}, so it is neither a checkpoint nor a bundle. "
             "If the encoder is in a subfolder, name it with --subfolder."
         )
-    folder = repository.fetch(subfolder, ["config.json"])
-    architecture = read_architecture(_read_json(folder / "config.json"))  # before any weights are downloaded
-    if repository.has(subfolder / "modules.json"):
-        raise SetupError(
-            f"{source.model} has sentence-transformers modules (modules.json), which t5serve cannot apply. "
-            "To serve the bare encoder, export a copy of the folder without that file."
-        )
+    config = repository.read(path, dict[str, Any])
+    family = find_family(config)
+    try:  # before any weights are downloaded
+        architecture = family.encoder.read(config)
+        decoding = _read_decoding(repository, subfolder, family, config) if source.decoder else None
+    except ValidationError as error:
+        raise invalid(path, error) from None
     return Checkpoint(
-        folder=folder,
+        folder=repository.fetch(path).parent,
         tokenizer_folder=_fetch_tokenizer(repository, subfolder, source.tokenizer),
-        weight_files=_fetch_weights(repository, subfolder),
+        weight_files=_fetch_weights(repository, subfolder, family, source.decoder),
+        family=family,
         architecture=architecture,
+        decoding=decoding,
+        sentence=sentence,
         revision=repository.commit,
     )
 
 
+def _read_decoding(repository: Repository, subfolder: Path, family: Family, config: dict[str, Any]) -> Decoding:
+    if family.decoder is None:
+        raise SetupError(f"A {config['model_type']} model has no decoder. Leave out --decoder.")
+    overrides = repository.read(subfolder / "generation_config.json", dict[str, Any], optional=True)
+    ids = _Generation.model_validate(config | overrides)
+    return Decoding(
+        architecture=family.decoder.read(config),
+        start_id=ids.pad_token_id if ids.decoder_start_token_id is None else ids.decoder_start_token_id,
+        end_ids=ids.eos_token_id if isinstance(ids.eos_token_id, list) else [ids.eos_token_id],
+        banned_ids=[word[0] for word in ids.bad_words_ids or [] if len(word) == 1],
+    )
+
+
 def _fetch_tokenizer(repository: Repository, subfolder: Path, tokenizer: str | None) -> Path:
-    if tokenizer is not None and repository.has(Path(tokenizer)):
+    paired = Path(subfolder.as_posix().replace("text_encoder", "tokenizer"))  # diffusers' layout
+    if tokenizer is None:
+        subfolder = paired if repository.has(paired) else subfolder
+    elif repository.has(Path(tokenizer)):
         subfolder = Path(tokenizer)
-    elif tokenizer is not None:
+    else:
         repository, subfolder = Repository(tokenizer), Path()
-    # Without a vocabulary transformers makes up an empty one, and reads every word as <unk>.
-    if not any(repository.has(subfolder / name) for name in ("tokenizer.json", "spiece.model", "vocab.json")):
+    files = [repository.fetch(subfolder / name) for name in TOKENIZER_FILES if repository.has(subfolder / name)]
+    # Without a vocabulary transformers makes up an empty one, and reads every word as <unk>. ByT5 needs none.
+    if not any(file.name in VOCABULARIES or b'"ByT5Tokenizer"' in file.read_bytes() for file in files):
         raise SetupError(
-            f"{Path(repository.name) / subfolder} has no tokenizer.json, spiece.model or vocab.json. "
+            f"{Path(repository.name) / subfolder} has none of {', '.join(VOCABULARIES)}. "
             "Name a tokenizer with --tokenizer."
         )
-    return repository.fetch(subfolder, TOKENIZER_FILES)
+    return files[0].parent
 
 
-def _fetch_weights(repository: Repository, subfolder: Path) -> list[Path]:
+def _fetch_weights(repository: Repository, subfolder: Path, family: Family, decoder: bool) -> list[Path]:
     name = next((name for name in WEIGHT_FILES if repository.has(subfolder / name)), None)
     if name is None:
         raise SetupError(f"{repository.name} has no weights: none of {', '.join(WEIGHT_FILES)}.")
-    folder = repository.fetch(subfolder, [name])
     if not name.endswith(".json"):
-        return [folder / name]
-    shards = sorted(set(_read_json(folder / name)["weight_map"].values()))
-    repository.fetch(subfolder, shards)
-    return [folder / shard for shard in shards]
+        return [repository.fetch(subfolder / name)]
 
+    def needed(tensor: str) -> bool:
+        is_table = family.decoder and (family.decoder.our_name(tensor) or "").startswith("biases.")  # for /bias
+        return bool(decoder or family.encoder.owns(tensor) or is_table)
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"{path} is not a JSON object: {error}.") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    shards = repository.read(subfolder / name, _Index).weight_map
+    return [repository.fetch(subfolder / shard) for shard in sorted({shards[t] for t in shards if needed(t)})]

@@ -1,5 +1,6 @@
 """The steps from a checkpoint to a verified bundle."""
 
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -8,24 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from t5serve.errors import SetupError
 from t5serve.runtime import bundle
 from t5serve.runtime.graph import Text
 from t5serve.runtime.manifest import Manifest, Precision
 from t5serve.runtime.session import Session
 from t5serve.source import Source
 from t5serve_export.checkpoint import Checkpoint
+from t5serve_export.decoder import Decoder
 from t5serve_export.half import halve
 from t5serve_export.int8 import quantize
+from t5serve_export.reference import run_decoder_reference, run_reference, token_ids
 from t5serve_export.samples import CALIBRATION
 from t5serve_export.smoothing import smooth
-from t5serve_export.tokenizer import load_reference_tokenizer, save_tokenizer
+from t5serve_export.tokenizer import describe_tokenizer, load_reference_tokenizer, save_tokenizer
 from t5serve_export.torch_session import TorchSession
-from t5serve_export.trace import save, trace
-from t5serve_export.verify import make_probe, run_reference, verify
-from t5serve_export.weights import build_encoder, read_tensors, save_bias
+from t5serve_export.trace import save, trace_decoder, trace_encoder
+from t5serve_export.verify import make_probe, verify, verify_decoder
+from t5serve_export.weights import build, load_encoder, read_tensors, save_bias, save_tensors
 
 Step = Callable[[str], AbstractContextManager[object]]
-
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -33,9 +36,14 @@ HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Step) -> Manifest:
     """Fill an empty folder. The manifest comes last, once the rest has passed the check."""
     with step("Building the tokenizer"):
-        tokenizer = load_reference_tokenizer(checkpoint.tokenizer_folder)
-        tokenization = save_tokenizer(tokenizer, checkpoint.architecture.vocab_size, folder / bundle.TOKENIZER)
+        tokenizer = load_reference_tokenizer(checkpoint)
+        save_tokenizer(tokenizer, checkpoint.architecture.vocab_size, folder / bundle.TOKENIZER)
+    if checkpoint.decoding:
+        with step("Tracing the decoder to ONNX"):
+            _write_decoder(checkpoint, tokenizer, folder)
     with step("Tracing the encoder to ONNX"):
+        save_bias(checkpoint, folder / bundle.BIAS)
+        _write_dense_modules(checkpoint, folder)
         stand_in = _write_encoder(checkpoint, tokenizer, source.precision, folder)
     with step("Checking it against transformers"):
         manifest = Manifest(
@@ -46,31 +54,61 @@ def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Ste
             tokenizer=source.tokenizer,
             precision=source.precision,
             architecture=checkpoint.architecture,
-            tokenization=tokenization,
+            tokenization=describe_tokenizer(tokenizer),
+            sentence=checkpoint.sentence.model if checkpoint.sentence else None,
+            decoding=checkpoint.decoding,
             checksums={path.name: bundle.checksum(path) for path in sorted(folder.iterdir())},
         )
-        expected = run_reference(checkpoint, tokenizer)
-        unchecked = bundle.Bundle(folder, manifest)
-        session = stand_in or Session(unchecked, "cpu")
-        manifest = manifest.model_copy(
-            update={
-                "verification": verify(unchecked, session, expected),
-                "probe": make_probe(session, source.precision, expected),
-            }
-        )
+        manifest = _check(bundle.Bundle(folder, manifest), checkpoint, tokenizer, stand_in)
     (folder / bundle.MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest
 
 
 def _write_encoder(checkpoint: Checkpoint, tokenizer: Any, precision: Precision, folder: Path) -> TorchSession | None:
-    """Returns a stand-in for the graph if the CPU cannot run that. Otherwise the weights' memory is freed."""
-    tensors = read_tensors(checkpoint.weight_files)
-    encoder = build_encoder(checkpoint.architecture, tensors)
-    save_bias(encoder, tensors, folder / bundle.BIAS)
+    """Returns a stand-in for the graph if the CPU cannot run that."""
+    encoder = load_encoder(checkpoint)
     if precision == "int8":
-        smooth(encoder, [Text(np.array(ids), len(ids)) for ids in tokenizer(CALIBRATION).input_ids])
+        smooth(encoder, [Text(np.array(ids), len(ids)) for ids in token_ids(checkpoint, tokenizer, CALIBRATION)])
         quantize(encoder)
     elif precision in HALF_TYPES:
         halve(encoder, HALF_TYPES[precision])
-    save(trace(encoder), folder)
+    save(trace_encoder(encoder), folder / bundle.GRAPH, bundle.WEIGHTS)
     return TorchSession(encoder) if precision in HALF_TYPES else None
+
+
+def _write_decoder(checkpoint: Checkpoint, tokenizer: Any, folder: Path) -> None:
+    """Always in fp32: one rounding that changes a predicted token changes all that follow."""
+    assert checkpoint.decoding and checkpoint.family.decoder
+    arch = checkpoint.decoding.architecture
+    decoder = build(Decoder, arch, checkpoint.family.decoder, read_tensors(checkpoint.weight_files))
+    save(trace_decoder(decoder), folder / bundle.DECODER_GRAPH, bundle.DECODER_WEIGHTS)
+    save_tokenizer(tokenizer, arch.vocab_size, folder / bundle.TARGET_TOKENIZER, target=True)
+
+
+def _write_dense_modules(checkpoint: Checkpoint, folder: Path) -> None:
+    if checkpoint.sentence is None:
+        return
+    saved, width = {}, checkpoint.architecture.d_model * len(checkpoint.sentence.model.pooling)
+    for index, file in checkpoint.sentence.dense_files.items():
+        tensors = read_tensors([file])
+        weight = tensors.get("linear.weight")
+        if weight is None or weight.shape[1] != width:
+            raise SetupError(f"{file} is not a Dense module for vectors of {width} numbers.")
+        width = len(weight)
+        saved[f"{index}.weight"] = weight.float()
+        saved[f"{index}.bias"] = tensors.get("linear.bias", torch.zeros(width)).float()
+    save_tensors(saved, folder / bundle.MODULES)
+
+
+def _check(new: bundle.Bundle, checkpoint: Checkpoint, tokenizer: Any, stand_in: TorchSession | None) -> Manifest:
+    """Each copy of the weights is collected before the next is loaded: they are held in reference cycles."""
+    gc.collect()
+    expected = run_reference(checkpoint, tokenizer)
+    scored = run_decoder_reference(checkpoint, tokenizer) if checkpoint.decoding else None
+    gc.collect()
+    session = stand_in or Session(new, "cpu")
+    verification = verify(new, session, expected)
+    if scored:
+        verification = verification.model_copy(update={"max_logprob_error": verify_decoder(new, scored)})
+    probe = make_probe(session, new.manifest.precision, expected)
+    return new.manifest.model_copy(update={"verification": verification, "probe": probe})

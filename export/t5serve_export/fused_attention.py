@@ -12,7 +12,7 @@ from torch import Tensor
 
 ATTEND = """
 <domain: "t5serve", opset_import: ["": 23, "com.microsoft": 1]>
-Attend <num_heads> (queries, keys, values, strip, key_mask) => (context) {
+Attend <num_heads, scale> (queries, keys, values, strip, key_mask) => (context) {
     last_axis = Constant <value_ints = [3]> ()
     middle_axes = Constant <value_ints = [1, 2]> ()
     tile_size = Shape <start = 2, end = 3> (queries)
@@ -26,7 +26,7 @@ Attend <num_heads> (queries, keys, values, strip, key_mask) => (context) {
             start = Sub (end, num_keys)
             columns = Slice (strip, start, end, last_axis)
             bias = Add (columns, mask)
-            tile_context = com.microsoft.MultiHeadAttention <num_heads: int = @num_heads, scale = 1.0>
+            tile_context = com.microsoft.MultiHeadAttention <num_heads: int = @num_heads, scale: float = @scale>
                 (tile_queries, keys, values, "", "", bias)
             next_end = Sub (end, tile_size)
         }
@@ -35,12 +35,12 @@ Attend <num_heads> (queries, keys, values, strip, key_mask) => (context) {
 """
 
 
-def call_fused(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, key_mask: Tensor) -> Tensor:
+def call_fused(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, key_mask: Tensor, scale: float) -> Tensor:
     """Trace a call of the function above."""
     return torch.onnx.ops.symbolic(
         "t5serve::Attend",
         (queries, keys, values, bias, key_mask),
-        {"num_heads": keys.shape[1]},
+        {"num_heads": keys.shape[1], "scale": scale},
         dtype=queries.dtype,
         shape=queries.shape,
         version=1,

@@ -33,7 +33,7 @@ class Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear, *, signed: bool) -> None:
         """An input that is never negative has all 256 levels for its positive side."""
         super().__init__()
-        self.signed = signed
+        self.signed, self.bias = signed, linear.bias
         weight, scale = quantize_weight(linear.weight)
         self.register_buffer("weight", weight)
         self.register_buffer("scale", scale)
@@ -44,13 +44,14 @@ class Int8Linear(nn.Module):
         step = peak / (127 if self.signed else 255) + TINY  # [T]
         inputs = (x, step, self.zero.expand(x.shape[0]))
         levels = symbolic("::QuantizeLinear", inputs, {"axis": 0}, dtype=torch.uint8, shape=x.shape)
-        return symbolic(
+        product = symbolic(
             "com.microsoft::MatMulIntegerToFloat",
             (levels, self.weight, step[:, None], self.scale, self.zero),
             dtype=torch.float32,
             shape=(x.shape[0], self.weight.shape[1]),
             version=1,
         )
+        return product if self.bias is None else product + self.bias
 
 
 def quantize(encoder: Encoder) -> None:

@@ -15,6 +15,8 @@ from t5serve_export.torch_session import TorchSession
 
 
 def smooth(encoder: Encoder, sample: Sequence[Text]) -> None:
+    if encoder.arch.norm != "rms_before":
+        return  # a norm after the sum feeds the residual stream too, which must keep its scale
     layers = [module for module in encoder.layers if isinstance(module, Layer)]
     groups = [group for layer in layers for group in _groups(layer, encoder.arch.activation == "relu")]
     sizes: dict[nn.Module, Tensor] = {}
@@ -41,8 +43,8 @@ def smooth(encoder: Encoder, sample: Sequence[Text]) -> None:
 def _groups(layer: Layer, relu: bool) -> Iterator[tuple[nn.Module, list[nn.Linear]]]:
     """Each module whose output can be rescaled, with the projections that read it. Values must stay true."""
     attention, feed_forward = layer.attention, layer.feed_forward
-    yield layer.attention_norm, [attention.query, attention.key, attention.value]
-    yield layer.feed_forward_norm, [linear for linear in (feed_forward.expand, feed_forward.gated) if linear]
+    yield layer.around_attention.norm, [attention.query, attention.key, attention.value]
+    yield layer.around_feed_forward.norm, [linear for linear in (feed_forward.expand, feed_forward.gated) if linear]
     if feed_forward.gated is not None:
         yield feed_forward.gated, [feed_forward.output]
     elif relu:  # the one activation that a positive factor passes through

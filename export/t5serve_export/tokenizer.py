@@ -4,39 +4,55 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, normalizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer, MarianTokenizer
 
 from t5serve.errors import SetupError
 from t5serve.runtime.manifest import Tokenization
+from t5serve_export.checkpoint import Checkpoint
+from t5serve_export.repository import first_line
+from t5serve_export.slow_tokenizers import rebuild_byt5, rebuild_marian
 
 
-def load_reference_tokenizer(folder: Path) -> Any:
+def load_reference_tokenizer(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.tokenizer_folder
     try:
         reference = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(f"transformers cannot build a tokenizer from {folder}: {cause}") from None
-    if not hasattr(reference, "backend_tokenizer"):
-        raise SetupError(f"The tokenizer {type(reference).__name__} is not supported.")
+        raise SetupError(f"transformers cannot build a tokenizer from {folder}: {first_line(error)}") from None
+    if (num_tokens := max(reference.get_vocab().values()) + 1) > checkpoint.architecture.vocab_size:
+        raise SetupError(
+            f"The tokenizer has {num_tokens} tokens, but the model has embeddings for "
+            f"{checkpoint.architecture.vocab_size}. Name the model's own tokenizer with --tokenizer."
+        )
+    if checkpoint.sentence and checkpoint.sentence.lowercase and reference.is_fast:
+        backend = reference.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     return reference
 
 
-def save_tokenizer(reference: Any, vocab_size: int, path: Path) -> Tokenization:
-    tokenizer = Tokenizer.from_str(reference.backend_tokenizer.to_str())
-    if (num_tokens := max(tokenizer.get_vocab().values()) + 1) > vocab_size:
-        raise SetupError(
-            f"The tokenizer has {num_tokens} tokens, but the model has embeddings for {vocab_size}. "
-            "Name the model's own tokenizer with --tokenizer."
-        )
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    _keep_offsets_aligned(tokenizer)
-    tokenizer.save(str(path), pretty=False)
+def describe_tokenizer(reference: Any) -> Tokenization:
     return Tokenization(
         pad_id=reference.pad_token_id or 0,
         unknown_id=reference.unk_token_id,
         truncation_side=reference.truncation_side,
+        single_end=isinstance(reference, ByT5Tokenizer),
     )
+
+
+def save_tokenizer(reference: Any, vocab_size: int, path: Path, *, target: bool = False) -> None:
+    """`target` asks for the decoder's tokenizer, which only in Marian is another."""
+    if isinstance(reference, ByT5Tokenizer):
+        tokenizer = rebuild_byt5(reference)
+    elif isinstance(reference, MarianTokenizer):
+        tokenizer = rebuild_marian(reference, vocab_size, target=target)
+    elif hasattr(reference, "backend_tokenizer"):
+        tokenizer = Tokenizer.from_str(reference.backend_tokenizer.to_str())
+    else:
+        raise SetupError(f"The tokenizer {type(reference).__name__} is not supported.")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    _keep_offsets_aligned(tokenizer)
+    tokenizer.save(str(path), pretty=False)
 
 
 def _keep_offsets_aligned(tokenizer: Tokenizer) -> None:
@@ -45,9 +61,11 @@ def _keep_offsets_aligned(tokenizer: Tokenizer) -> None:
     Deleting those first, with a normalizer that keeps count, changes no id.
     """
     normalizer = tokenizer.normalizer
-    if not isinstance(normalizer, normalizers.Precompiled):
+    if "Precompiled" not in repr(normalizer):  # alone, or in a sequence
         return
-    deleted = "".join(rf"\x{{{code:x}}}" for code in range(0xA0) if not normalizer.normalize_str(chr(code)))
-    if deleted:
+    codes = [
+        code for code in range(0xA0) if normalizer.normalize_str(f"a{chr(code)}a") == normalizer.normalize_str("aa")
+    ]
+    if deleted := "".join(rf"\x{{{code:x}}}" for code in codes):
         strip = normalizers.Replace(Regex(rf"\A[{deleted}]+"), "")
         tokenizer.normalizer = normalizers.Sequence([strip, normalizer])

@@ -9,12 +9,14 @@ import torch
 
 from t5serve.runtime import device
 from t5serve.runtime.graph import Floats, Integers, Text, make_inputs
+from t5serve.runtime.session import DecoderSession
 from t5serve_export.model import Encoder
 from t5serve_export.trace import as_arguments
 
 
 class TorchSession:
     provider = "torch"
+    decoder: DecoderSession | None = None
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder

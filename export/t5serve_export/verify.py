@@ -1,50 +1,28 @@
 """Check a new bundle against transformers, through the code that will serve it."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForTextEncoding
 
 from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
 from t5serve.engine.requests import EncodeRequest
+from t5serve.engine.tokenizer import Tokenizer
 from t5serve.errors import RequestError, SetupError
 from t5serve.runtime.bundle import Bundle
+from t5serve.runtime.device import usable_cpus
 from t5serve.runtime.graph import Floats
 from t5serve.runtime.manifest import Precision, Probe, Verification
 from t5serve.runtime.probe import probe_error
 from t5serve.runtime.provider import CPU_PROVIDER
-from t5serve.runtime.session import Runner
-from t5serve_export.checkpoint import Checkpoint
+from t5serve.runtime.session import DecoderSession, Runner
+from t5serve_export.reference import TARGET, Expected, Scored, check_length
 from t5serve_export.samples import CHECK
 
 TOLERANCE = 1e-4  # for fp32
+DECODER_TOLERANCE = 1e-3
 # For the other precisions these are sanity checks. A cosine cannot see a wrong scale; the probe's distance can.
 COSINE_FLOOR = 0.99
 PROBE_CEILING = 0.2
-
-
-@dataclass(frozen=True)
-class Expected:
-    input_ids: list[int]
-    encoding: Floats
-    attentions: Floats  # of the first and the last layer
-
-
-def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> list[Expected]:
-    model = AutoModelForTextEncoding.from_pretrained(
-        checkpoint.folder, attn_implementation="eager", dtype=torch.float32, trust_remote_code=False
-    )
-    expected = []
-    for input_ids in tokenizer(CHECK).input_ids:
-        with torch.inference_mode():
-            output = model(torch.tensor([input_ids]), output_attentions=True)
-        attentions = torch.cat([output.attentions[0], output.attentions[-1]])
-        expected.append(Expected(input_ids, output.last_hidden_state[0].numpy(), attentions.numpy()))
-    return expected
 
 
 def cosines(ours: Floats, theirs: Floats) -> NDArray[np.float64]:
@@ -54,8 +32,11 @@ def cosines(ours: Floats, theirs: Floats) -> NDArray[np.float64]:
 
 
 def verify(bundle: Bundle, session: Runner, expected: list[Expected]) -> Verification:
-    request = EncodeRequest(text=CHECK, output_attentions=True, layers=[0, -1])
-    with Engine(bundle, session, Limits(max_length=16384, max_response_bytes=2**40)) as engine:
+    max_length = check_length(bundle.manifest.architecture.max_length)
+    request = EncodeRequest(
+        text=CHECK, max_length=max_length, truncate=True, prompt="", output_attentions=True, layers=[0, -1]
+    )
+    with Engine(bundle, session, Limits(max_response_bytes=2**40)) as engine:
         try:
             results = engine.encode(request).result()
         except RequestError as error:
@@ -108,3 +89,23 @@ def make_probe(session: Runner, precision: Precision, expected: list[Expected]) 
     if not error <= PROBE_CEILING:
         raise SetupError(f"In {precision} this model's mean encoding is {error:.0%} off. Use another --precision.")
     return probe.model_copy(update={"tolerance": 1e-3 if precision == "fp32" else max(0.05, 3 * error)})
+
+
+def verify_decoder(bundle: Bundle, expected: Scored) -> float:
+    """Given transformers' encoding, so that the error is the decoder's own in every precision of the encoder."""
+    assert bundle.manifest.decoding
+    tokenizer = Tokenizer(bundle, target=True)
+    if tokenizer.from_texts([TARGET], len(expected.target_ids), truncate=True)[0].ids.tolist() != expected.target_ids:
+        raise SetupError("The exported tokenizer gives other ids for a target than transformers does.")
+    decoder = DecoderSession(bundle, "cpu", usable_cpus())
+    ids, state, rows = np.array([bundle.manifest.decoding.start_id, *expected.target_ids[:-1]]), None, []
+    for part in np.split(ids, [1, 2]):  # from nothing, one token on the cache, and many on the cache
+        state = decoder.run(part, expected.encoding, state)
+        rows.append(state["logprobs"])
+    error = float(np.abs(np.concatenate(rows)[range(len(ids)), expected.target_ids] - expected.logprobs).max())
+    if not error <= DECODER_TOLERANCE:
+        raise SetupError(
+            f"The exported decoder's log-probabilities differ from transformers' by {error:.1e}; "
+            f"the limit is {DECODER_TOLERANCE:.0e}."
+        )
+    return error

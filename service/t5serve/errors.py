@@ -1,5 +1,6 @@
 """The failures that t5serve explains to its user. Anything else is a bug, and keeps its traceback."""
 
+import reprlib
 from typing import Literal
 
 Code = Literal[
@@ -32,3 +33,10 @@ class RequestError(Exception):
         super().__init__(message)
         self.code = code
         self.param = param
+
+
+def brief(value: object) -> str:
+    """A user's value for a message: never a large input in full."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel, shortener.maxstring, shortener.maxlist = 2, 64, 4
+    return shortener.repr(value)

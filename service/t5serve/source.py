@@ -14,6 +14,7 @@ class Source(BaseModel):
 
     model: str = DEFAULT_MODEL
     precision: Precision = Field("fp32", description="fp32; int8 for a CPU; fp16 or bf16 for CUDA.")
+    decoder: bool = Field(False, description="Export the decoder too, for POST /decode.")
     revision: str | None = Field(None, description="A branch, tag or commit on the Hugging Face Hub.")
     subfolder: str | None = Field(None, description="The subfolder of MODEL that holds the encoder.")
     tokenizer: str | None = Field(

@@ -12,7 +12,7 @@ from t5serve.runtime.bundle import Bundle, checksum, is_bundle
 from t5serve.runtime.manifest import FORMAT_VERSION, Manifest
 from t5serve.source import ExportJob, Source
 
-CHECKPOINT_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".txt"}
+CHECKPOINT_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".spm", ".txt"}
 
 
 def find_bundle(source: Source, cache_dir: Path) -> Bundle:
@@ -47,7 +47,9 @@ def export(job: ExportJob) -> None:
 def cache_key(source: Source) -> str:
     """A folder name for this model and these options. It needs no network, so a cached model starts offline."""
     model = Path(source.model)
-    folders = [model / (source.subfolder or "")]
+    folder = model / (source.subfolder or "")
+    # Beside its own files, a checkpoint has sentence-transformers' numbered modules, or diffusers' tokenizers.
+    folders = [folder, *sorted(folder.glob("[0-9]*_*")), *sorted(model.glob("tokenizer*"))]
     if source.tokenizer is not None:
         folders += [model / source.tokenizer, Path(source.tokenizer)]
     contents = [
@@ -70,8 +72,12 @@ def _check_agreement(source: Source, manifest: Manifest) -> None:
     for option, asked in source.model_dump(exclude={"model"}, exclude_unset=True).items():
         has = getattr(manifest, option)
         if asked != has and not (option == "revision" and asked == manifest.requested_revision):
-            exported = f"with --{option} {has}" if has else f"without --{option}"
+            exported = f"with {_spell(option, has)}" if has else f"without --{option}"
             raise SetupError(
-                f"--{option} {asked} contradicts the bundle in {source.model}, which was exported {exported}. "
+                f"{_spell(option, asked)} contradicts the bundle in {source.model}, which was exported {exported}. "
                 "Leave the option out, or export the checkpoint again."
             )
+
+
+def _spell(option: str, value: object) -> str:
+    return f"--{option}" if value is True else f"--no-{option}" if value is False else f"--{option} {value}"

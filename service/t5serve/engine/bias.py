@@ -1,5 +1,6 @@
 """The position bias and its buckets, read from the tables in the bundle. No inference is involved."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -7,8 +8,11 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from t5serve.engine.requests import BiasRequest, select
+from t5serve.errors import RequestError
 from t5serve.runtime.bundle import BIAS, Bundle
 from t5serve.runtime.graph import Floats
+from t5serve.runtime.manifest import Architecture
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 
@@ -57,10 +61,47 @@ class Bias:
 
 
 def load_biases(bundle: Bundle) -> dict[str, Bias]:
-    """By stack. A checkpoint that holds only an encoder has no "decoder"."""
+    """By stack. A checkpoint that holds only an encoder has no "decoder", and a classic one has neither."""
     tensors = safetensors.numpy.load_file(bundle.folder / BIAS)
     stacks = [stack for stack in ("encoder", "decoder") if f"{stack}.tables" in tensors]
     return {stack: Bias(tensors[f"{stack}.tables"], tensors[f"{stack}.lookup"]) for stack in stacks}
+
+
+def no_bias_error(arch: Architecture, param: str | None = None) -> RequestError:
+    message = f"A {arch.family} model has no position bias: it adds {arch.positions} positions to its embeddings."
+    return RequestError("unsupported_output", message, param)
+
+
+def describe_bias(
+    request: BiasRequest, arch: Architecture, biases: dict[str, Bias], check_size: Callable[[int], None]
+) -> dict[str, Any]:
+    """The reply of /bias. `check_size` is told its number of values before they are made."""
+    if not biases:
+        raise no_bias_error(arch)
+    if request.stack not in biases:
+        message = "This checkpoint holds only an encoder, so there is no decoder table. Use stack=encoder."
+        raise RequestError("unsupported_output", message, "stack")
+    if request.query_length is None and request.key_length is not None:
+        raise RequestError("invalid_value", "key_length needs query_length. Give both.", "query_length")
+    bias = biases[request.stack]
+    num_layers = len(bias.tables) if arch.bias_per_layer else arch.num_layers
+    bias = bias.select(select(request.layers, num_layers, "layers"), select(request.heads, arch.num_heads, "heads"))
+    num_tables, num_buckets, num_heads = bias.tables.shape
+    num_queries = request.query_length or 0
+    num_keys = request.key_length or num_queries
+    check_size(bias.tables.size + (2 + num_tables * num_heads) * num_queries * num_keys)
+    fields: dict[str, Any] = {
+        "num_buckets": num_buckets,
+        "max_distance": bias.max_distance,
+        "bidirectional": request.stack == "encoder",
+        "ranges": bias.ranges(),
+        "table": bias.tables,
+    }
+    if num_queries:
+        fields["relative_positions"] = relative_positions(num_queries, num_keys)
+        fields["buckets"] = bias.buckets(num_queries, num_keys)
+        fields["position_bias"] = bias.position_bias(num_queries, num_keys)
+    return fields
 
 
 def relative_positions(num_queries: int, num_keys: int) -> NDArray[np.int32]:

@@ -1,51 +1,68 @@
-"""Run one batch of texts, which may come from different requests and want different outputs."""
+"""Run one batch of texts, which may come from different requests and want different things."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from t5serve.engine.metrics import Metrics
-from t5serve.engine.outputs import Outputs, Tensors
 from t5serve.errors import RequestError
-from t5serve.runtime.graph import Text
+from t5serve.runtime.graph import Floats, Text
 from t5serve.runtime.session import Runner
 
+Fields = dict[str, Any]
+Rows = Mapping[str, Floats]
 
-@dataclass(frozen=True)
+
+@dataclass
 class Task:
+    """One text. It passes the encoder once, and then has a turn in each batch until `advance` gives a result."""
+
     text: Text
-    outputs: Outputs
+    taps: Collection[str]
+    advance: Callable[[Rows], Fields | None]  # is handed the text's rows of the encoding and of the taps
+    num_more_tokens: int = 0  # what it will cost beyond the encoder
+    rows: Rows | None = None
 
     def __len__(self) -> int:
-        return len(self.text.ids)
+        return len(self.text.ids) + self.num_more_tokens
 
 
-def infer(session: Runner, metrics: Metrics, tasks: Sequence[Task]) -> list[Tensors | Exception]:
-    """Each task's tensors, or the error that is its alone."""
+def infer(session: Runner, metrics: Metrics, tasks: Sequence[Task]) -> list[Fields | Exception | None]:
+    """Each task's result, or the error that is its alone, or None if it needs another turn."""
+    if new := [task for task in tasks if task.rows is None]:
+        _encode(session, new)
+        metrics.record_batch([len(task.text.ids) for task in new])
+    outcomes: list[Fields | Exception | None] = []
+    for task in tasks:
+        assert task.rows is not None
+        try:
+            with np.errstate(invalid="ignore", over="ignore"):  # values that are not finite are reported later
+                outcomes.append(task.advance(task.rows))
+        except RequestError as error:
+            outcomes.append(error)
+    for task, outcome in zip(tasks, outcomes, strict=True):
+        if outcome is not None:
+            task.rows = None  # they are views of the whole batch
+    return outcomes
+
+
+def _encode(session: Runner, tasks: Sequence[Task]) -> None:
     tapped: dict[str, list[int]] = defaultdict(list)  # by tap, the packed rows that someone wants
     places = []  # for each task, where its rows are in each output of the graph
     start = 0
     for task in tasks:
-        place = {"encoding": slice(start, start + len(task))}
-        for name in task.outputs.taps:
-            place[name] = slice(len(tapped[name]), len(tapped[name]) + len(task))
-            tapped[name].extend(range(start, start + len(task)))
+        length = len(task.text.ids)
+        place = {"encoding": slice(start, start + length)}
+        for name in task.taps:
+            place[name] = slice(len(tapped[name]), len(tapped[name]) + length)
+            tapped[name].extend(range(start, start + length))
         places.append(place)
-        start += len(task)
-
-    metrics.record_batch([len(task) for task in tasks])
+        start += length
     packed = session.run(
-        [task.text for task in tasks],
-        {name: np.array(rows, np.int64) for name, rows in tapped.items()},
+        [task.text for task in tasks], {name: np.array(rows, np.int64) for name, rows in tapped.items()}
     )
-
-    results: list[Tensors | Exception] = []
     for task, place in zip(tasks, places, strict=True):
-        try:
-            with np.errstate(invalid="ignore", over="ignore"):  # `make` reports values that are not finite
-                results.append(task.outputs.make({name: packed[name][rows] for name, rows in place.items()}))
-        except RequestError as error:
-            results.append(error)
-    return results
+        task.rows = {name: packed[name][rows] for name, rows in place.items()}

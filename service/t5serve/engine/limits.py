@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ByteSize, Field, PositiveInt
 
-from t5serve.errors import RequestError
+from t5serve.errors import RequestError, brief
 
 MIB = 2**20
 JSON_BYTES_PER_VALUE = 16
@@ -29,17 +29,25 @@ class Limits(BaseModel):
                 param,
             )
 
-    def check_texts(self, texts: list[str]) -> None:
+    def check_texts(self, texts: list[str], param: str = "text", prompt: str = "") -> None:
         """Comes before tokenizing, which reads a text whole even if it is then cut."""
-        self.check_count(len(texts), "text")
+        self.check_count(len(texts), param)
+        prompt_size = len(prompt.encode())
         for index, text in enumerate(texts):
-            if (size := len(text.encode())) > self.max_text_bytes:
+            if (size := prompt_size + len(text.encode())) > self.max_text_bytes:
                 raise RequestError(
                     "input_too_long",
                     f"Input {index} has {size} bytes, and the limit is {self.max_text_bytes}, even with "
                     "truncate. Split the text, or raise the server's --max-text-bytes.",
-                    "text",
+                    param,
                 )
+        if (size := prompt_size * len(texts)) > self.max_body_bytes:
+            raise RequestError(
+                "input_too_long",
+                f"Put before every text, the prompt comes to {size} bytes, and the limit is {self.max_body_bytes}. "
+                "Shorten it, or send fewer texts.",
+                "prompt",
+            )
 
     def check_reply(self, num_values: int, bytes_per_value: int, remedy: str) -> int:
         """Returns the reply's size."""
@@ -48,7 +56,7 @@ class Limits(BaseModel):
                 remedy += ", ask for the binary form (Accept: application/x-safetensors)"
             raise RequestError(
                 "response_too_large",
-                f"The reply would take {size} bytes ({num_values} values), and the limit is "
+                f"The reply would take {brief(size)} bytes ({brief(num_values)} values), and the limit is "
                 f"{self.max_response_bytes}. {remedy}, or raise the server's --max-response-bytes.",
             )
         return size

@@ -12,6 +12,7 @@ from t5serve.http.budget import Budget
 from t5serve.http.errors import add_error_handlers
 from t5serve.http.model_routes import add_model_routes
 from t5serve.http.observing import Observe
+from t5serve.http.openai_routes import add_openai_routes
 from t5serve.http.pages import add_pages
 from t5serve.http.status_routes import add_status_routes
 
@@ -29,6 +30,7 @@ def create_app(engine: Engine, api_key: str | None = None) -> FastAPI:
     app.state.engine = engine
     add_error_handlers(app)
     add_model_routes(app, engine)
+    add_openai_routes(app, engine)
     add_status_routes(app, engine)
     add_pages(app)
 

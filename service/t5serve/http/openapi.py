@@ -42,12 +42,11 @@ def declare_key(app: FastAPI) -> None:
             operation["security"] = [{"key": []}]
 
 
-def body(model: type[BaseModel]) -> dict[str, Any]:
+def body(model: type[BaseModel], *, plain_text: bool = True) -> dict[str, Any]:
     schema = model.model_json_schema()
-    content = {
-        JSON: {"schema": schema, "example": schema["examples"][0]},
-        "text/plain": {"schema": {"type": "string"}, "example": "Hello world"},
-    }
+    content = {JSON: {"schema": schema, "example": schema["examples"][0]}}
+    if plain_text:
+        content["text/plain"] = {"schema": {"type": "string"}, "example": "Hello world"}
     return {"requestBody": {"required": True, "content": content}}
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import difflib
-import reprlib
 from typing import Any, TypeVar
 
 import orjson
@@ -11,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
-from t5serve.errors import RequestError
+from t5serve.errors import RequestError, brief
 from t5serve.http.budget import STALL_SECONDS
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -51,7 +50,7 @@ def parse_body(model: type[Model], body: bytes, content_type: str) -> Model:
     except UnicodeDecodeError as error:
         message = f"The body is not UTF-8 (at byte {error.start}). Save or send it as UTF-8."
         raise RequestError("invalid_body", message) from None
-    if content_type.partition(";")[0].strip().lower() == "text/plain":
+    if content_type.partition(";")[0].strip().lower() == "text/plain" and "text" in model.model_fields:
         return _validate(model, {"text": text})
     try:
         fields = orjson.loads(text)
@@ -61,7 +60,7 @@ def parse_body(model: type[Model], body: bytes, content_type: str) -> Model:
             f'The body is not JSON: {error}. Send {{"text": "..."}}, or bare text as Content-Type: text/plain.',
         ) from None
     if not isinstance(fields, dict):
-        message = f'The body is {_brief(fields)}, but must be a JSON object, such as {{"text": "..."}}.'
+        message = f'The body is {brief(fields)}, but must be a JSON object, such as {{"text": "..."}}.'
         raise RequestError("invalid_value", message)
     return _validate(model, fields)
 
@@ -82,7 +81,7 @@ def _validate(model: type[Model], fields: dict[str, Any]) -> Model:
     if (unknown := next((name for name in fields if name not in known), None)) is not None:
         close = difflib.get_close_matches(unknown[:64].lower(), known, n=1)
         remedy = f"Did you mean {close[0]}?" if close else f"The fields are: {', '.join(known)}."
-        raise RequestError("invalid_value", f"Unknown field {_brief(unknown)}. {remedy}", unknown[:64])
+        raise RequestError("invalid_value", f"Unknown field {brief(unknown)}. {remedy}", unknown[:64])
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -102,11 +101,4 @@ def _explain(error: ValidationError) -> RequestError:
     rules = dict.fromkeys(d["msg"].partition(" should ")[2].replace(" after validation", "") for d in meant)
     place = field + "".join(f"[{index}]" for index in furthest)
     rule = f"it should {' or '.join(rules)}" if all(rules) else meant[0]["msg"]
-    return RequestError("invalid_value", f"{place} is {_brief(meant[0]['input'])}, but {rule}.", field)
-
-
-def _brief(value: object) -> str:
-    """Never a large input in full."""
-    shortener = reprlib.Repr()
-    shortener.maxlevel, shortener.maxstring = 2, 64
-    return shortener.repr(value)
+    return RequestError("invalid_value", f"{place} is {brief(meant[0]['input'])}, but {rule}.", field)

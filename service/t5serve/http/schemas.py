@@ -1,11 +1,11 @@
 """The replies' types, for the OpenAPI schema. Tensors never pass through them; the tests hold them true."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from t5serve.errors import Code
-from t5serve.runtime.manifest import Precision, Verification
+from t5serve.runtime.manifest import Positions, Precision, Verification
 
 Matrix = list[list[float]]
 
@@ -31,13 +31,29 @@ class Tokenized(Reply):
 class Encoded(Tokenized):
     truncated: bool
     encoding: Matrix = optional("`[n][d_model]`, without `pooling`")
-    embedding: list[float] = optional("`[d_model]`, with `pooling`")
+    embedding: list[float] = optional("`[d]`, with `pooling`")
+    span_embeddings: Matrix = optional("`[spans][d]`, with `spans`")
+    attention_mask: list[int] = optional("`[n]`, 0 on pads; with `pad_to`")
     attentions: list[list[Matrix]] = optional("`[layers][heads][n queries][n keys]`")
     position_bias: list[list[Matrix]] = optional("`[tables][heads][n][n]`; one table if the layers share it")
     queries: list[list[Matrix]] = optional("`[layers][heads][n][d_kv]`")
     keys: list[list[Matrix]] = optional("`[layers][heads][n][d_kv]`")
     values: list[list[Matrix]] = optional("`[layers][heads][n][d_kv]`")
     hidden_states: list[Matrix] = optional("`[selected][n][d_model]`")
+
+
+class Decoded(Tokenized):
+    """Row i is the step that predicts target token i, of m. `tokens`, `input_ids` and `offsets` are the source's."""
+
+    truncated: bool
+    target_tokens: list[str] = Field(description="`[m]`", examples=[["▁Danke", ".", "</s>"]])
+    target_ids: list[int] = Field(description="`[m]`")
+    text: str = Field(description="The target's tokens as text, without special ones.", examples=["Danke."])
+    logprobs: list[float] = Field(description="`[m]`")
+    finish_reason: Literal["stop", "length"]
+    attentions: list[list[Matrix]] = optional("`[layers][heads][m][m]`, 0 on future tokens")
+    cross_attentions: list[list[Matrix]] = optional("`[layers][heads][m][n]`")
+    position_bias: list[list[Matrix]] = optional("`[tables][heads][m][m]`")
 
 
 class Usage(Reply):
@@ -54,6 +70,44 @@ class EncodeReply(Reply):
     model: str = Field(examples=["google-t5/t5-small"])
     results: list[Encoded] = Field(description="One for each input, in order.")
     usage: Usage
+
+
+class DecodeReply(Reply):
+    model: str = Field(examples=["google-t5/t5-small"])
+    results: list[Decoded] = Field(description="One for each input, in order.")
+    usage: Usage = Field(description="Counts sources and targets.")
+
+
+class Embedding(Reply):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str = Field(description="With `base64`, little-endian float32.")
+    truncated: bool = Field(False, description="Present only if the text was cut.")
+    unknown_tokens: int = Field(0, description="Present only if the text has `<unk>` tokens.")
+
+
+class EmbeddingsUsage(Reply):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsReply(Reply):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: EmbeddingsUsage
+
+
+class ModelEntry(Reply):
+    id: str = Field(examples=["google-t5/t5-small"])
+    object: Literal["model"] = "model"
+    created: int = Field(description="When the server started, in Unix time.")
+    owned_by: str = "t5serve"
+
+
+class Models(Reply):
+    object: Literal["list"] = "list"
+    data: list[ModelEntry]
 
 
 class BucketRange(Reply):
@@ -73,6 +127,11 @@ class BiasReply(Reply):
     position_bias: list[list[Matrix]] = optional("`[tables][heads][query_length][key_length]`")
 
 
+class DecoderInfo(Reply):
+    num_layers: int
+    num_heads: int
+
+
 class Info(Reply):
     model: str = Field(examples=["google-t5/t5-small"])
     revision: str | None = Field(description="The commit on the Hub; null for a folder.")
@@ -82,6 +141,14 @@ class Info(Reply):
     num_heads: int
     d_kv: int
     vocab_size: int
+    attention_scale: float = Field(description="A score is this times q·k, plus any bias. 1 in T5.")
+    positions: Positions = Field(description="`relative`, or the kind of absolute positions in the embeddings.")
+    relative_bias: bool = Field(description="Whether /bias and `output_position_bias` work.")
+    decoder: DecoderInfo | None = Field(description="Null if /decode is not served.")
+    embedding_size: int = Field(description='The length of a vector from `"pooling": "model"`.')
+    prompts: dict[str, str] = Field(description="The checkpoint's, by `prompt_name`.")
+    default_prompt: str
+    default_max_length: int = Field(description="The default of a request's `max_length`.")
     precision: Precision
     provider: str = Field(description="The one really in use.", examples=["CPUExecutionProvider"])
     limits: dict[str, int] = Field(examples=[{"max_length": 2048, "max_inputs": 2048}])

@@ -14,13 +14,22 @@ def add_status_routes(app: FastAPI, engine: Engine) -> None:
     @app.get("/info", responses=openapi.replies(401))
     async def info() -> schemas.Info:
         """The model, the device, the limits, and the error that the export measured."""
-        manifest, arch = engine.manifest, engine.manifest.architecture
+        manifest, model = engine.manifest, engine.model
+        arch, decoding = manifest.architecture, manifest.decoding
         return schemas.Info(
             **manifest.model_dump(include={"model", "revision", "precision", "verification"}),
             **arch.model_dump(include={"d_model", "num_layers", "num_heads", "d_kv", "vocab_size"}),
+            **arch.model_dump(include={"attention_scale", "positions"}),
+            relative_bias=arch.num_bias_tables > 0,
+            decoder=decoding
+            and schemas.DecoderInfo(**decoding.architecture.model_dump(include={"num_layers", "num_heads"})),
+            embedding_size=model.pooler.width("model"),
+            prompts=model.pooler.model.prompts,
+            default_prompt=model.pooler.model.default_prompt,
+            default_max_length=model.inputs.default_max_length,
             architecture=arch.family,
             provider=engine.provider,
-            limits=engine.limits.model_dump(exclude={"truncate"}),
+            limits=engine.limits.model_dump(exclude={"truncate"}) | {"max_length": model.inputs.max_length},
             truncate=engine.limits.truncate,
             version=app.version,
         )

@@ -15,7 +15,11 @@ GRAPH = "encoder.onnx"
 WEIGHTS = "encoder.weights"
 TOKENIZER = "tokenizer.json"
 BIAS = "bias.safetensors"
-FILES = (MANIFEST, GRAPH, WEIGHTS, TOKENIZER, BIAS)
+MODULES = "modules.safetensors"
+DECODER_GRAPH = "decoder.onnx"
+DECODER_WEIGHTS = "decoder.weights"
+TARGET_TOKENIZER = "target_tokenizer.json"
+FILES = (MANIFEST, GRAPH, WEIGHTS, TOKENIZER, BIAS, MODULES, DECODER_GRAPH, DECODER_WEIGHTS, TARGET_TOKENIZER)
 
 
 class _Versioned(BaseModel):

@@ -1,4 +1,4 @@
-"""The encoder graph's inputs: their names, and how a batch of texts fills them."""
+"""The graphs' inputs: their names, and how a batch of texts fills them."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,6 +12,10 @@ from t5serve.runtime.manifest import Architecture
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
+
+# What the decoder returns of each layer, and what of that it is handed in the next call.
+DECODER_INTERNALS = ("queries", "keys", "values", "cross_queries", "cross_keys", "cross_values")
+CACHED = ("keys", "values", "cross_keys", "cross_values")
 
 
 class Text(NamedTuple):
@@ -30,6 +34,10 @@ def tap_input(name: str) -> str:
     return f"{name}.rows"
 
 
+def past_input(name: str) -> str:
+    return f"{name}.past"
+
+
 def make_inputs(
     arch: Architecture, tiling: Tiling, texts: Sequence[Text], taps: Mapping[str, Integers]
 ) -> dict[str, NDArray[Any]]:
@@ -43,9 +51,17 @@ def make_inputs(
         "input_ids": np.concatenate([text.ids for text in texts]),
         "head_mask": by_text.repeat(lengths, axis=1),
         **lay_out(lengths, [text.num_keys for text in texts], tiling),
+        **({"positions": np.concatenate([_positions(arch, text.ids) for text in texts])} if arch.num_positions else {}),
         **_no_taps(arch.num_layers),
         **{tap_input(name): rows for name, rows in taps.items()},
     }
+
+
+def _positions(arch: Architecture, ids: Integers) -> Integers:
+    if arch.pad_position is None:
+        return np.arange(len(ids))
+    counted = ids != arch.pad_position
+    return np.asarray(arch.pad_position + counted.cumsum() * counted)
 
 
 @cache

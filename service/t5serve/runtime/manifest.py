@@ -11,6 +11,8 @@ FORMAT_VERSION = 1
 
 Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Positions = Literal["relative", "learned", "sinusoidal"]
+PoolingMode = Literal["mean", "max", "first", "last", "mean_sqrt_length", "weighted_mean"]
 
 
 class Frozen(BaseModel):
@@ -18,7 +20,7 @@ class Frozen(BaseModel):
 
 
 class Architecture(Frozen):
-    """The sizes and the choice of blocks that make up an encoder."""
+    """The sizes and the choice of blocks that make up an encoder or a decoder. Choices default to T5's."""
 
     family: str
     vocab_size: int
@@ -27,12 +29,55 @@ class Architecture(Frozen):
     d_ff: int
     num_layers: int
     num_heads: int
+    norm: Literal["rms_before", "layer_after"] = "rms_before"
     norm_epsilon: float
     activation: Activation
-    gated: bool
-    num_buckets: int
-    max_distance: int
-    bias_per_layer: bool  # False: all layers share one table
+    gated: bool = False
+    linear_bias: bool = False
+    attention_scale: float = 1.0
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False
+    output_scale: float = 1.0  # a decoder's, before its last projection
+
+    positions: Positions = "relative"
+    num_positions: int = 0  # rows in the table of absolute positions
+    pad_position: int | None = None  # MPNet: tokens with this id get this position, and others count on from it
+    num_buckets: int = 0  # 0: no relative bias
+    max_distance: int = 0
+    bias_per_layer: bool = False  # else all layers share one table
+
+    @property
+    def num_bias_tables(self) -> int:
+        return 0 if not self.num_buckets else self.num_layers if self.bias_per_layer else 1
+
+    @property
+    def max_length(self) -> int | None:
+        """Only a table of absolute positions sets a limit."""
+        return self.num_positions - (0 if self.pad_position is None else self.pad_position + 1) or None
+
+
+class Decoding(Frozen):
+    architecture: Architecture
+    start_id: int
+    end_ids: list[int]
+    banned_ids: list[int]  # never predicted
+
+
+class Module(Frozen):
+    kind: Literal["dense", "normalize"]
+    activation: Literal["identity", "tanh", "relu", "sigmoid"] = "identity"
+
+
+class SentenceModel(Frozen):
+    """What a sentence-transformers checkpoint does around its encoder. The defaults are a plain mean."""
+
+    pooling: list[PoolingMode] = ["mean"]  # the results are joined end to end
+    pool_prompt: bool = True
+    modules: list[Module] = []
+    dimensions: int | None = None
+    max_length: int | None = None
+    prompts: dict[str, str] = {}
+    default_prompt: str = ""
 
 
 class Tokenization(Frozen):
@@ -41,6 +86,7 @@ class Tokenization(Frozen):
     pad_id: int
     unknown_id: int | None
     truncation_side: Literal["left", "right"]
+    single_end: bool = False  # ByT5 adds no end token to a text that ends in one
 
 
 class Verification(Frozen):
@@ -51,6 +97,7 @@ class Verification(Frozen):
     max_encoding_error: float
     max_attention_error: float
     mean_token_cosine: float
+    max_logprob_error: float | None = None  # the decoder's
 
 
 class Probe(Frozen):
@@ -71,7 +118,13 @@ class Manifest(Frozen):
     precision: Precision
     architecture: Architecture
     tokenization: Tokenization
+    sentence: SentenceModel | None = None
+    decoding: Decoding | None = None
     checksums: dict[str, str]  # SHA-256 by file name
     # These two are None only while the exporter is checking the bundle.
     verification: Verification | None = None
     probe: Probe | None = None
+
+    @property
+    def decoder(self) -> bool:
+        return self.decoding is not None
