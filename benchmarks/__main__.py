@@ -18,7 +18,7 @@ from benchmarks.libraries import Library, installed_libraries, matrix_product_ra
 from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.servers import Run, Server
 from benchmarks.workloads import Workload, make_workloads
-from t5serve.runtime.manifest import Architecture
+from t5serve.runtime.manifest import Architecture, Precision
 from t5serve.source import DEFAULT_MODEL
 
 TOLERANCE = 1e-4
@@ -56,9 +56,12 @@ def run_round(
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--corpus", type=click.Path(exists=True, path_type=Path), help="A file in SQuAD's format.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
-@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--workload", "chosen", multiple=True, help="Only this one; may be repeated.")
 @click.option("--infinity", type=click.Path(exists=True, path_type=Path), help="The infinity_emb program.")
+@click.option("--infinity-onnx", type=Path, help="A folder with the model's stock ONNX export, for that engine.")
+@click.option("--also", type=click.Choice(["int8", "fp16", "bf16"]), multiple=True, help="Add this precision.")
+@click.option("--decoder", is_flag=True, help="Time greedy decoding instead.")
 @click.option("--libraries", is_flag=True, help="Add the installed in-process peers to bulk, on the CPU.")
 def main(
     model: str,
@@ -67,20 +70,24 @@ def main(
     rounds: int,
     chosen: tuple[str, ...],
     infinity: Path | None,
+    infinity_onnx: Path | None,
+    also: tuple[Precision, ...],
+    decoder: bool,
     libraries: bool,
 ) -> None:
     checkpoint, texts = checkpoint_of(model), load_corpus(corpus)
+    bundle = bundle_of(checkpoint, decoder=decoder)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, model_max_length=sys.maxsize)
-    everything = {workload.name: workload for workload in make_workloads(texts, tokenizer)}
+    everything = {workload.name: workload for workload in make_workloads(texts, tokenizer, bundle.manifest)}
     if unknown := set(chosen) - everything.keys():
         raise click.BadParameter(f"{unknown.pop()} is none of: {', '.join(everything)}", param_hint="--workload")
     workloads = [everything[name] for name in chosen or everything]
-    bundle = bundle_of(checkpoint, "fp32")
     ours = [servers.t5serve("t5serve", bundle.folder, device)]
-    peers = [
-        servers.plain(checkpoint, device),
-        *([servers.infinity(infinity, checkpoint, device)] if infinity else []),
-    ]
+    ours += [servers.t5serve(f"t5serve {other}", bundle_of(checkpoint, other).folder, device) for other in also]
+    peers = [servers.plain(checkpoint, device)]
+    if infinity:
+        peers.append(servers.infinity(infinity, checkpoint, device, "torch"))
+        peers += [servers.infinity(infinity, infinity_onnx, device, "optimum")] if infinity_onnx else []
     in_process = installed_libraries(checkpoint) if libraries else []
 
     results: dict[str, report.Runs] = defaultdict(lambda: defaultdict(list))
@@ -88,9 +95,10 @@ def main(
     with ExitStack() as stack:
         for server in ours + peers:
             stack.enter_context(server.running())
-            server.run(Workload("first query", everything["query"].requests[:1]))
+            server.run(Workload("first query", [texts.questions[:1]]))
             at_rest[server.name] = server.memory()[0]
-            server.run(Workload("warm-up", everything["traffic"].requests[:16]))
+            for workload in filter(server.offers, workloads):  # first runs pay for memory that later ones reuse
+                server.run(replace(workload, requests=workload.requests[: 1 + len(workload.requests) // 8]))
         for library in in_process:
             stack.enter_context(library.running())
         for number in range(rounds):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from t5serve.runtime.bundle import Bundle
 from t5serve.runtime.manifest import Precision
@@ -14,9 +15,14 @@ from t5serve.store import find_bundle
 def checkpoint_of(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "spiece.model"]))
+    disable_progress_bars()
+    return Path(
+        snapshot_download(
+            model, allow_patterns=["*.json", "model*.safetensors", "*/model.safetensors", "spiece.model", "vocab.txt"]
+        )
+    )
 
 
-def bundle_of(checkpoint: Path, precision: Precision) -> Bundle:
-    source = Source(model=str(checkpoint), precision=precision)
+def bundle_of(checkpoint: Path, precision: Precision = "fp32", *, decoder: bool = False) -> Bundle:
+    source = Source(model=str(checkpoint), precision=precision, decoder=decoder)
     return find_bundle(source, Cache().cache_dir)

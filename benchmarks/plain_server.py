@@ -2,13 +2,15 @@
 
 import sys
 import threading
+from functools import cache
+from typing import Any
 
 import torch
 import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
-from transformers import AutoTokenizer, T5EncoderModel
+from transformers import AutoModelForSeq2SeqLM, AutoModelForTextEncoding, AutoTokenizer
 
 
 class Body(BaseModel):
@@ -19,7 +21,7 @@ class Body(BaseModel):
 
 def create_app(name: str, device: str) -> FastAPI:
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = T5EncoderModel.from_pretrained(name, dtype=torch.float32).to(device).eval()
+    model = AutoModelForTextEncoding.from_pretrained(name, dtype=torch.float32).to(device).eval()
     default_attention = model.config._attn_implementation
     one_at_a_time = threading.Lock()  # concurrent forward passes only fight over the cores
     app = FastAPI()
@@ -44,6 +46,17 @@ def create_app(name: str, device: str) -> FastAPI:
                 result["attentions"] = torch.stack([a[index, :, :length, :length] for a in output.attentions])
             results.append({field: tensor.tolist() for field, tensor in result.items()})
         return JSONResponse({"results": results})  # returning the dict itself would be several times slower
+
+    @cache
+    def both_halves() -> Any:
+        return AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32).to(device)
+
+    @app.post("/decode")
+    def decode(body: Body) -> JSONResponse:
+        with one_at_a_time, torch.inference_mode():
+            batch = tokenizer(body.text, padding=True, return_tensors="pt").to(device)
+            targets = both_halves().generate(**batch, max_new_tokens=64, num_beams=1, do_sample=False)
+        return JSONResponse({"results": [{"target_ids": ids[1:]} for ids in targets.tolist()]})
 
     return app
 

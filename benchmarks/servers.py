@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import orjson
@@ -38,7 +38,6 @@ class Run:
 class Server:
     """A server that speaks t5serve's /encode, or the part of it that the plain server has."""
 
-    path = "/encode"
     normalizes = False
 
     def __init__(self, name: str, command: list[str]) -> None:
@@ -47,6 +46,9 @@ class Server:
 
     def offers(self, workload: Workload) -> bool:
         return True
+
+    def route(self, workload: Workload) -> str:
+        return "/decode" if workload.output == "target_ids" else "/encode"
 
     def body(self, workload: Workload, texts: list[str]) -> dict[str, Any]:
         if workload.output == "embedding":
@@ -62,13 +64,13 @@ class Server:
     @contextmanager
     def running(self) -> Iterator[None]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+            self.port = probe.getsockname()[1]
         start = time.perf_counter()
         with (
             tempfile.TemporaryDirectory() as scratch,
             (log := Path(scratch, "log")).open("wb") as output,
             subprocess.Popen(
-                [*self._command, str(self._port)],
+                [*self._command, str(self.port)],
                 env=os.environ | NO_TELEMETRY | {"INFINITY_HOME": scratch},
                 stdout=output,
                 stderr=output,
@@ -101,13 +103,13 @@ class Server:
 
         def client(_: int) -> None:
             with (
-                closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection,
+                closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection,
                 suppress(queue.Empty),
             ):
                 while True:
                     index, body = bodies.get_nowait()
                     sent = time.perf_counter()
-                    connection.request("POST", self.path, body, headers)
+                    connection.request("POST", self.route(workload), body, headers)
                     response = connection.getresponse()
                     reply = response.read()
                     latencies.append(time.perf_counter() - sent)
@@ -123,18 +125,20 @@ class Server:
         return Run(seconds, latencies, [np.asarray(array, np.float32) for array in arrays])
 
     def _is_up(self) -> bool:
-        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection, suppress(OSError):
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection, suppress(OSError):
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
         return False
 
 
 class Infinity(Server):
-    path = "/embeddings"
     normalizes = True
 
     def offers(self, workload: Workload) -> bool:
         return workload.output == "embedding" and not workload.long
+
+    def route(self, workload: Workload) -> str:
+        return "/embeddings"
 
     def body(self, workload: Workload, texts: list[str]) -> dict[str, Any]:
         return {"input": texts}
@@ -152,17 +156,8 @@ def plain(checkpoint: Path, device: str) -> Server:
     return Server("plain", [sys.executable, "-P", str(script), str(checkpoint), device])
 
 
-def infinity(program: Path, checkpoint: Path, device: str) -> Server:
+def infinity(program: Path, checkpoint: Path, device: str, engine: Literal["torch", "optimum"]) -> Server:
     batch_size = "4" if device == "cpu" else "32"  # on a CPU, much faster than its default of 32
-    options = "--engine torch --no-bettertransformer --dtype float32 --log-level warning --host 127.0.0.1"
-    command = [
-        str(program),
-        "v2",
-        "--model-id",
-        str(checkpoint),
-        "--device",
-        device,
-        "--batch-size",
-        batch_size,
-    ]
-    return Infinity("Infinity", [*command, *options.split(), "--port"])
+    options = f"--engine {engine} --no-bettertransformer --dtype float32 --log-level warning --host 127.0.0.1"
+    command = [str(program), "v2", "--model-id", str(checkpoint), "--device", device, "--batch-size", batch_size]
+    return Infinity("Infinity" if engine == "torch" else "Infinity ONNX", [*command, *options.split(), "--port"])

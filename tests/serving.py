@@ -129,3 +129,10 @@ def error_of(response, status):
     assert error.keys() == {"message", "type", "param", "code"}
     assert len(error["message"]) < 500
     return error
+
+
+def metric(source, name):
+    """One sample of /metrics, from a client or from the text. A counter that has not counted yet is 0."""
+    text = source if isinstance(source, str) else source.get("/metrics").text
+    found = re.search(rf"^{re.escape(name)} (\S+)$", text, re.MULTILINE)
+    return float(found[1]) if found else 0

@@ -152,7 +152,7 @@ class Client:
 def _take_columns(texts: Texts | None, options: dict[str, Any]) -> dict[str, list[Any]]:
     """Remove from `options` those that have an entry for each input, and return them as lists, with the texts."""
     given = {"text": texts} | {name: options.pop(name, None) for name in ("input_ids", "spans", "target")}
-    ids = given["input_ids"]
+    ids: Any = given["input_ids"]
     if (texts is None) == (ids is None):
         raise ValueError("Give either texts or input_ids.")
     single = isinstance(texts, str) or (ids is not None and len(ids) > 0 and np.ndim(ids[0]) == 0)
