@@ -1,0 +1,56 @@
+"""The server as a Ray Serve application: `serve run ray-serve.yaml`.
+
+Each replica is the whole app, with its own model and batcher. Routing, scaling and restarts are Ray's.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+
+from t5serve.logs import configure_logging
+from t5serve.runtime.provider import check_device
+from t5serve.server import open_app
+from t5serve.settings import Settings
+
+
+def build(options: dict[str, Any]) -> serve.Application:
+    """`options` are those of `t5serve serve`, spelled `max_length`. They beat a replica's T5SERVE_ variables."""
+    Settings(**options)  # a mistake fails here, once, and not in every replica
+    application: serve.Application = serve.deployment(serve.ingress()(Replica), name="encoder").bind(options)
+    return application
+
+
+def within_share(settings: Settings, resources: Mapping[str, float]) -> Settings:
+    """Keep a replica to what Ray has reserved for it. Ray only counts CPUs: it does not confine a process to them."""
+    device = settings.device
+    if device == "auto":  # a replica that holds a GPU must fail rather than run on the CPU
+        device = "cuda" if resources.get("GPU") else "cpu"
+    threads = settings.threads or max(1, math.floor(resources.get("CPU", 0)))
+    return settings.model_copy(update={"device": device, "threads": threads})
+
+
+class Replica:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._open = ExitStack()
+        resources = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
+        settings = within_share(Settings(**options), resources)
+        configure_logging(settings.log_format)
+        check_device(settings.device, settings.precision)
+        self._app = self._open.enter_context(open_app(settings))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    def check_health(self) -> None:
+        """Ray replaces a replica for which this keeps raising."""
+        if not self._app.state.engine.alive:
+            raise RuntimeError("Inference has stopped.")
+
+    def __del__(self) -> None:
+        """Ray calls this once the replica's requests have drained."""
+        self._open.close()
