@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from t5serve.errors import SetupError
@@ -33,6 +34,11 @@ def export(job: ExportJob) -> None:
         raise SetupError(f"{job.source.model} is a bundle already. Serve it, or export its checkpoint.")
     if job.source.revision is not None and Path(job.source.model).is_dir():
         raise SetupError(f"--revision is for models on the Hub, and {job.source.model} is a folder.")
+    if not (find_spec("torch") and find_spec("transformers")):  # as in the serving images
+        raise SetupError(
+            f"{job.source.model} must be exported, which needs torch and transformers. Where they are installed, "
+            "run `t5serve export` with the same options and cache, or make a bundle with its --output."
+        )
     with subprocess.Popen([sys.executable, "-P", "-m", "t5serve_export", job.model_dump_json()]) as process:
         try:
             status = process.wait()

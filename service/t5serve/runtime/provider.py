@@ -1,6 +1,8 @@
 """Load a graph into onnxruntime, on the device that was asked for and on no other."""
 
+import ctypes
 import logging
+import sys
 from pathlib import Path
 
 import onnxruntime
@@ -44,6 +46,10 @@ def _cuda_obstacle(precision: Precision) -> str | None:
         return "int8 runs only on a CPU. For a GPU, export with --precision fp16."
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():
         return "this onnxruntime has no CUDA provider. For a GPU, replace it with onnxruntime-gpu[cuda,cudnn]."
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:  # onnxruntime would blame CUDA and cuDNN
+        return "there is no NVIDIA driver here. Install one, and start a container with a GPU (--gpus)."
     return None
 
 
