@@ -116,7 +116,7 @@ def test_marians_tokens_and_limits(marian):
     model, tokenizer, client = marian
 
     @settings(max_examples=200, derandomize=True, deadline=None)
-    @given(TEXTS.filter(lambda text: "▁" not in text))
+    @given(TEXTS.filter(lambda text: not {"▁", "ß"} & set(text)))  # the corners that docs/models.md names
     def same_ids(text):
         for whole in (text, f">>de<< the museum ß {text}"):
             assert (

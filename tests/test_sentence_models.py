@@ -79,7 +79,7 @@ def test_ids_get_no_default_prompt(client):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"text": "a", "prompt_name": "passage"}, "query, glued"),
+        ({"text": "a", "prompt_name": "passage"}, "glued, query"),
         ({"text": "a", "prompt_name": "query", "prompt": "x"}, "not both"),
         ({"input_ids": [1], "prompt": "x"}, "no prompt"),
         ({"text": "a", "prompt": PROSE, "truncate": True, "pooling": "model"}, "leave no others"),

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, normalizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers
 from transformers import AutoTokenizer, ByT5Tokenizer, MarianTokenizer
 
 from t5serve.errors import SetupError
@@ -11,6 +11,9 @@ from t5serve.runtime.manifest import Tokenization
 from t5serve_export.checkpoint import Checkpoint
 from t5serve_export.repository import first_line
 from t5serve_export.slow_tokenizers import rebuild_byt5, rebuild_marian
+
+# Where a checkpoint asks for it, transformers takes these spaces out of decoded text.
+STRAY_SPACES = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"]
 
 
 def load_reference_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -52,6 +55,9 @@ def save_tokenizer(reference: Any, vocab_size: int, path: Path, *, target: bool 
     tokenizer.no_truncation()
     tokenizer.no_padding()
     _keep_offsets_aligned(tokenizer)
+    if target and tokenizer.decoder and reference.clean_up_tokenization_spaces:
+        tidy = [decoders.Replace(stray, stray.strip()) for stray in STRAY_SPACES]
+        tokenizer.decoder = decoders.Sequence([tokenizer.decoder, decoders.Fuse(), *tidy])
     tokenizer.save(str(path), pretty=False)
 
 

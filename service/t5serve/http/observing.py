@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from t5serve.engine.metrics import SECONDS
 from t5serve.errors import RequestError
-from t5serve.http.errors import error_response
+from t5serve.http.errors import STATUS, error_response
 
 log = logging.getLogger("t5serve.requests")
 
@@ -53,7 +53,6 @@ class Observe:
         trace = scope.setdefault("state", {})["trace"] = Trace()
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if REQUEST_ID.fullmatch(given) else os.urandom(8).hex()
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
         status = 0
 
         async def send_labelled(message: Message) -> None:
@@ -71,6 +70,11 @@ class Observe:
             if not status:
                 error = RequestError("internal_error", f"The server failed. Its log has the cause, under {request_id}.")
                 await error_response(error)(scope, receive, send_labelled)
+        finally:  # also when the server cancels the request of a caller that has left, as Ray does
+            self._record(scope, trace, request_id, status or STATUS["caller_left"])
+
+    def _record(self, scope: Scope, trace: Trace, request_id: str, status: int) -> None:
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
         route, seconds = path if path in self._routes else "other", time.perf_counter() - trace.start
         self._requests.labels(route, status).inc()
         self._latency.labels(route).observe(seconds)
