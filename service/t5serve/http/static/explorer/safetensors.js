@@ -1,0 +1,26 @@
+const ARRAYS = { F32: Float32Array, BF16: Uint16Array, I32: Int32Array };
+
+/** The reply's JSON part with its tensors put back in. For /encode and /decode, those of the first result. */
+export function readReply(buffer) {
+  const headerBytes = Number(new DataView(buffer).getBigUint64(0, true));
+  const header = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, 8, headerBytes)));
+  const { __metadata__: metadata, ...tensors } = header;
+  const reply = JSON.parse(metadata.response);
+  const fields = reply.results?.[0] ?? reply;
+  for (const [name, { dtype, shape, data_offsets: offsets }] of Object.entries(tensors)) {
+    const size = shape.reduce((product, length) => product * length, 1);
+    const values = new ARRAYS[dtype](buffer, 8 + headerBytes + offsets[0], size);
+    fields[name.replace(/^0\./, "")] = { dtype, shape, values };
+  }
+  return fields;
+}
+
+/** One of the matrices in a tensor's last two axes, counting along all the axes before them. */
+export function matrixOf(tensor, index = 0) {
+  const [rows, columns] = tensor.shape.slice(-2);
+  const values = tensor.values.subarray(index * rows * columns, (index + 1) * rows * columns);
+  if (tensor.dtype !== "BF16") return { rows, columns, values };
+  const bits = new Uint32Array(values);
+  for (let i = 0; i < bits.length; i++) bits[i] <<= 16; // a bfloat16 is the upper half of a float32
+  return { rows, columns, values: new Float32Array(bits.buffer) };
+}
