@@ -181,10 +181,10 @@ def test_a_long_text_fetches_only_what_is_on_view(visitor, t5_small):
     visitor.await_overview()
     assert sorted(overview_layers()) == list(range(6))
 
-    num_requests = len(visitor.requests)
+    visitor.requests.clear()
     visitor.tokens().nth(40).click()
     visitor.await_state("query", 40)
-    assert len(visitor.requests) == num_requests
+    assert [request for request in visitor.requests if request.resource_type == "fetch"] == []
 
 
 def test_a_slow_reply_never_replaces_a_newer_one(visitor, t5_small):

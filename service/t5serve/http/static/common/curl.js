@@ -7,7 +7,8 @@ const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 export function curlCommand(request) {
   const parts = [`curl ${quote(urlOf(request))}`];
   if (hasKey()) parts.push('-H "Authorization: Bearer $T5SERVE_API_KEY"');
-  if (request.body !== undefined) parts.push("-H 'Content-Type: application/json'", `--data-raw ${quote(request.body)}`);
+  if (request.body !== undefined)
+    parts.push("-H 'Content-Type: application/json'", `--data-raw ${quote(request.body)}`);
   return parts.join(" \\\n  ");
 }
 
@@ -26,7 +27,13 @@ export function curlBox() {
     }
   }
 
-  const heading = element("div", { class: "heading" }, element("h3", {}, "As a curl command"), outcome, button("Copy", copy));
+  const heading = element(
+    "div",
+    { class: "heading" },
+    element("h3", {}, "As a curl command"),
+    outcome,
+    button("Copy", copy),
+  );
   return {
     node: element("div", {}, heading, command),
     show(request) {

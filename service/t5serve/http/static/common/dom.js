@@ -23,7 +23,11 @@ export function button(label, onclick, attributes = {}) {
 
 /** A table in a box that scrolls, so that a wide one never widens the page. */
 export function table(label, headings, rows) {
-  const head = element("tr", {}, headings.map((heading) => element("th", { scope: "col" }, heading)));
+  const head = element(
+    "tr",
+    {},
+    headings.map((heading) => element("th", { scope: "col" }, heading)),
+  );
   const content = element("table", {}, element("thead", {}, head), element("tbody", {}, rows));
   return element("div", { class: "scroller", tabindex: 0, role: "region", "aria-label": label }, content);
 }

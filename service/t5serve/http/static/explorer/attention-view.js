@@ -53,7 +53,12 @@ export function attentionView(info) {
 
   const results = [
     columns(
-      element("div", { class: "stack" }, card([count, hint("Choose one to shade the text by its attention.")], strip.node), card(["Every head", hint("Layers down, heads across. Choose one.")], heads.node)),
+      element(
+        "div",
+        { class: "stack" },
+        card([count, hint("Choose one to shade the text by its attention.")], strip.node),
+        card(["Every head", hint("Layers down, heads across. Choose one.")], heads.node),
+      ),
       card([title, map.saveButton()], map.node),
     ),
     panel.node,

@@ -12,8 +12,13 @@ function chart({ ranges, max_distance: reach, bidirectional }, table, head) {
   const [first, last] = [-reach, bidirectional ? reach : 0];
   // Buckets widen logarithmically, so a linear axis would squeeze most of them into a sliver.
   const warp = (position) => Math.asinh(position / 2);
-  const x = (position) => LEFT + ((RIGHT - LEFT) * (warp(position) - warp(first - 0.5))) / (warp(last + 0.5) - warp(first - 0.5));
-  const steps = ranges.map(({ bucket, min, max }) => [min ?? first, Math.min(max ?? last, last), at(table, bucket, head)]);
+  const x = (position) =>
+    LEFT + ((RIGHT - LEFT) * (warp(position) - warp(first - 0.5))) / (warp(last + 0.5) - warp(first - 0.5));
+  const steps = ranges.map(({ bucket, min, max }) => [
+    min ?? first,
+    Math.min(max ?? last, last),
+    at(table, bucket, head),
+  ]);
   steps.sort((a, b) => a[0] - b[0]);
   const values = steps.map((step) => step[2]);
   const [low, high] = [Math.min(0, ...values), Math.max(0, ...values)];
@@ -37,7 +42,9 @@ export function biasCurves(onChoose) {
   return {
     node,
     show(reply, table) {
-      buttons = range(table.columns).map((head) => button([`Head ${head}`, chart(reply, table, head)], () => onChoose(head)));
+      buttons = range(table.columns).map((head) =>
+        button([`Head ${head}`, chart(reply, table, head)], () => onChoose(head)),
+      );
       arrowsMoveFocus(buttons, buttons.length);
       node.replaceChildren(...buttons);
     },

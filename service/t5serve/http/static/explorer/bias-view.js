@@ -22,14 +22,21 @@ function learnedValues(ranges, values) {
     });
     return element("tr", {}, element("th", { scope: "row" }, bucket.bucket), element("td", {}, span(bucket)), cells);
   });
-  return table("Learned values", ["Bucket", "Key − query", ...range(values.columns).map((head) => `Head ${head}`)], rows);
+  return table(
+    "Learned values",
+    ["Bucket", "Key − query", ...range(values.columns).map((head) => `Head ${head}`)],
+    rows,
+  );
 }
 
 export function biasView(info) {
   const chooseCell = (query, key) => change({ query, key });
   const [bucketMap, biasMap] = [heatmap("Buckets", chooseCell), heatmap("Position bias", chooseCell)];
   const curves = biasCurves((head) => change({ head }));
-  const stackMenu = menu("Stack", "stack", [["encoder", "Encoder"], ["decoder", "Decoder"]]);
+  const stackMenu = menu("Stack", "stack", [
+    ["encoder", "Encoder"],
+    ["decoder", "Decoder"],
+  ]);
   const [layerMenu, headMenu] = [menu("Layer", "layer"), menu("Head", "head")];
   const maxLength = Math.min(MAX_LENGTH, info.limits.max_length);
   const fit = (length) => within(length - 1, maxLength) + 1;
@@ -45,12 +52,18 @@ export function biasView(info) {
 
   function request() {
     const layer = numTables > 1 && { layers: within(state.layer, numTables) };
-    return biasRequest({ stack: stack(), query_length: fit(state.length), ...layer, heads: within(state.head, numHeads) });
+    return biasRequest({
+      stack: stack(),
+      query_length: fit(state.length),
+      ...layer,
+      heads: within(state.head, numHeads),
+    });
   }
 
   function showGrid(grid, layer, head) {
     const [buckets, bias] = [matrixOf(grid.buckets), matrixOf(grid.position_bias)];
-    const cell = (query, key) => `Key ${key} − query ${query} = ${offset(key - query)}: bucket ${at(buckets, query, key)}`;
+    const cell = (query, key) =>
+      `Key ${key} − query ${query} = ${offset(key - query)}: bucket ${at(buckets, query, key)}`;
     const labels = range(buckets.rows).map(String);
     const axes = { rowLabels: labels, columnLabels: labels, rowTitle: "query", columnTitle: "key" };
     const whose = numTables > 1 ? `layer ${layer}, head ${head}` : `head ${head}`;
@@ -101,8 +114,14 @@ export function biasView(info) {
   const fields = [stackMenu.node, layerMenu.node, headMenu.node, element("label", {}, "Length", lengthField)];
   const controls = element("section", { class: "card" }, element("div", { class: "controls" }, fields), summary);
   const results = [
-    columns(card(["Buckets", bucketMap.saveButton()], bucketMap.node), card([title, biasMap.saveButton()], biasMap.node)),
-    card(["Bias against distance", hint("Key − query, on a logarithmic axis. Each head has its own vertical scale.")], curves.node),
+    columns(
+      card(["Buckets", bucketMap.saveButton()], bucketMap.node),
+      card([title, biasMap.saveButton()], biasMap.node),
+    ),
+    card(
+      ["Bias against distance", hint("Key − query, on a logarithmic axis. Each head has its own vertical scale.")],
+      curves.node,
+    ),
     card("What each bucket holds, and what each head has learned for it", values),
   ];
   return { controls, results, request, update, ignoresText: true };

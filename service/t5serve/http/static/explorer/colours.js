@@ -56,7 +56,11 @@ export const WEIGHTS = {
 
 export function signedScale(magnitude) {
   const limit = Number(magnitude.toPrecision(2)) || 1;
-  const ticks = [[-limit, `≤ −${limit}`], [0, "0"], [limit, `≥ ${limit}`]];
+  const ticks = [
+    [-limit, `≤ −${limit}`],
+    [0, "0"],
+    [limit, `≥ ${limit}`],
+  ];
   return { ramp: "signed", place: (value) => 0.5 + value / (2 * limit), ticks };
 }
 

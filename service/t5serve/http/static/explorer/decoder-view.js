@@ -20,7 +20,10 @@ export function decoderView(info) {
   const targetStrip = tokenStrip("Target tokens", (query) => change({ query }));
   const heads = overview(info.decoder, info.limits, (layer, head) => change({ layer, head }));
   const [crossMap, maskedMap] = [heatmap("Cross attention", chooseCell), heatmap("Masked attention", chooseCell)];
-  const kindMenu = menu("Show", "maps", [["cross", "Cross attention"], ["masked", "Masked attention"]]);
+  const kindMenu = menu("Show", "maps", [
+    ["cross", "Cross attention"],
+    ["masked", "Masked attention"],
+  ]);
   const [outcome, crossTitle, maskedTitle] = [element("span"), element("span"), element("span")];
   const [output, step, source] = [element("p", { class: "output", dir: "auto" }), hint(), hint()];
   const load = latest();
@@ -79,7 +82,8 @@ export function decoderView(info) {
     for (const map of [crossMap, maskedMap]) map.choose(query, state.key);
   }
 
-  const prefix = info.positions === "relative" && hint("T5 is told its task in the text, as in “translate English to German: …”.");
+  const prefix =
+    info.positions === "relative" && hint("T5 is told its task in the text, as in “translate English to German: …”.");
   const controls = element("div", { class: "input" }, element("label", { for: "target" }, "Target"), prefix, field);
   const results = [
     card(outcome, output, step, targetStrip.node, source, sourceStrip.node),
@@ -87,7 +91,11 @@ export function decoderView(info) {
       card([crossTitle, crossMap.saveButton()], crossMap.node),
       card([maskedTitle, maskedMap.saveButton()], maskedMap.node),
     ),
-    card(["Every head of the decoder", element("div", { class: "controls" }, kindMenu.node)], hint("Layers down, heads across. Choose one."), heads.node),
+    card(
+      ["Every head of the decoder", element("div", { class: "controls" }, kindMenu.node)],
+      hint("Layers down, heads across. Choose one."),
+      heads.node,
+    ),
   ];
   return { controls, results, request, update };
 }

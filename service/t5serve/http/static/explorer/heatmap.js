@@ -15,7 +15,12 @@ export function heatmap(name, onChoose) {
   const tooltip = element("div", { class: "tooltip", hidden: true });
   const readout = element("p", { class: "readout" });
   const label = `${name}. The arrow keys choose a cell.`;
-  const frame = element("div", { class: "frame", tabindex: 0, role: "application", "aria-label": label }, canvas, cursor);
+  const frame = element(
+    "div",
+    { class: "frame", tabindex: 0, role: "application", "aria-label": label },
+    canvas,
+    cursor,
+  );
   let plot, layout, paintedWidth;
   let cell = [0, 0];
 

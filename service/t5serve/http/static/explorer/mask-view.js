@@ -21,7 +21,10 @@ function toggle(layer, head) {
 function movement(before, after) {
   const difference = after.map((value, index) => value - before[index]);
   const length = (vector) => Math.sqrt(dot(vector, vector));
-  return { distance: length(difference) / length(before), cosine: dot(before, after) / (length(before) * length(after)) };
+  return {
+    distance: length(difference) / length(before),
+    cosine: dot(before, after) / (length(before) * length(after)),
+  };
 }
 
 function movementTable(tokens, movements) {
@@ -29,7 +32,11 @@ function movementTable(tokens, movements) {
   const rows = movements.map(({ distance, cosine }, index) => {
     const bar = element("div", { class: "bar" });
     bar.style.width = percent(distance / longest, 1);
-    const token = element("th", { scope: "row" }, element("span", { class: isUnknown(tokens[index]) && "unknown" }, tokens[index]));
+    const token = element(
+      "th",
+      { scope: "row" },
+      element("span", { class: isUnknown(tokens[index]) && "unknown" }, tokens[index]),
+    );
     const numbers = [percent(distance, 1), fixed(cosine, 4)].map((text) => element("td", { class: "number" }, text));
     return element("tr", {}, token, element("td", { class: "track" }, bar), numbers);
   });
@@ -45,10 +52,15 @@ export function maskView(info) {
 
   function headMask() {
     const off = switchedOff();
-    return range(info.num_layers).map((layer) => range(info.num_heads).map((head) => Number(!off.has(`${layer}.${head}`))));
+    return range(info.num_layers).map((layer) =>
+      range(info.num_heads).map((head) => Number(!off.has(`${layer}.${head}`))),
+    );
   }
 
-  const numOff = () => headMask().flat().filter((factor) => factor === 0).length;
+  const numOff = () =>
+    headMask()
+      .flat()
+      .filter((factor) => factor === 0).length;
   const request = () => encodeRequest(numOff() ? { head_mask: headMask() } : {});
 
   async function update() {
@@ -59,13 +71,19 @@ export function maskView(info) {
     const [before, after] = [matrixOf(whole.encoding), matrixOf((masked || whole).encoding)];
     const movements = range(before.rows).map((token) => movement(rowOf(before, token), rowOf(after, token)));
     const mean = movements.reduce((sum, { distance }) => sum + distance, 0) / movements.length;
-    title.textContent = count ? `${counted(count, "head")} off: tokens move ${percent(mean, 1)} on average` : "Every head is on";
+    title.textContent = count
+      ? `${counted(count, "head")} off: tokens move ${percent(mean, 1)} on average`
+      : "Every head is on";
     moves.replaceChildren(movementTable(whole.tokens, movements));
     heads.show(mapSource(attentionRequest, "attentions", whole.tokens.length ** 2));
   }
 
   const results = columns(
-    card(["Choose heads to switch off", reset], hint("Layers down, heads across. The maps are those of the whole model."), heads.node),
+    card(
+      ["Choose heads to switch off", reset],
+      hint("Layers down, heads across. The maps are those of the whole model."),
+      heads.node,
+    ),
     card(title, hint("How far each token's final encoding moves, as a share of its length with every head on."), moves),
   );
   return { results, request, update };

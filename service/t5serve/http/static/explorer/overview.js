@@ -17,7 +17,11 @@ export function overview(sizes, limits, onPress) {
   const buttons = range(numLayers).flatMap((layer) =>
     range(numHeads).map((head) => {
       const name = `Layer ${layer}, head ${head}`;
-      return button(element("canvas"), () => onPress(layer, head), { class: "waiting", title: name, "aria-label": name });
+      return button(element("canvas"), () => onPress(layer, head), {
+        class: "waiting",
+        title: name,
+        "aria-label": name,
+      });
     }),
   );
   const number = (index) => element("span", { "aria-hidden": "true" }, index);
@@ -55,7 +59,7 @@ export function overview(sizes, limits, onPress) {
     current.running = true;
     const layersAtOnce = Math.max(1, Math.floor(maxValues / (current.source.valuesPerHead * numHeads)));
     try {
-      for (let first; (first = current.missing.findIndex((layer) => inView.has(rows[layer]))) >= 0; ) {
+      for (let first; (first = current.missing.findIndex((layer) => inView.has(rows[layer]))) >= 0;) {
         await loadLayers(current, current.missing.splice(first, layersAtOnce));
       }
       current.running = false;
@@ -71,7 +75,9 @@ export function overview(sizes, limits, onPress) {
     loadWhatIsInView();
   });
   rows.forEach((layer) => observer.observe(layer));
-  darkMode.addEventListener("change", () => maps.forEach((map, target) => paintPixels(target.firstChild, map, WEIGHTS)));
+  darkMode.addEventListener("change", () =>
+    maps.forEach((map, target) => paintPixels(target.firstChild, map, WEIGHTS)),
+  );
 
   return {
     node: element("div", {}, grid, failure),

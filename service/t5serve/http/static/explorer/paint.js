@@ -133,7 +133,8 @@ export function paint(canvas, plot, width, pixelRatio, caption) {
   for (const [row, text] of layout.rowTicks) write(context, text, left - 5, top + (row + 0.5) * cellHeight, "right");
   for (const [column, text] of layout.columnTicks) {
     const x = left + (column + 0.5) * cellWidth;
-    if (layout.upright) write(context, text, Math.min(x, width - context.measureText(text).width / 2), top - 8, "center");
+    if (layout.upright)
+      write(context, text, Math.min(x, width - context.measureText(text).width / 2), top - 8, "center");
     else write(context, text, x, top - 5, "left", true);
   }
 

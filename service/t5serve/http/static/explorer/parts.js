@@ -54,6 +54,7 @@ export function weightsPlot(matrix, rowLabels, columnLabels) {
     columnLabels,
     scale: WEIGHTS,
     cellText: (value) => (value < 0.095 ? "" : value.toFixed(2).replace(/^0/, "").replace("1.00", "1")),
-    describe: (row, column) => `${named(rowLabels, row)} → ${named(columnLabels, column)}: ${weight(at(matrix, row, column))}`,
+    describe: (row, column) =>
+      `${named(rowLabels, row)} → ${named(columnLabels, column)}: ${weight(at(matrix, row, column))}`,
   };
 }

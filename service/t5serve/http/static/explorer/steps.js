@@ -15,8 +15,13 @@ function term(name, value, note) {
 function terms(head, ranges, attentionScale, query, key) {
   const [content, score] = [at(head.content, query, key), at(head.scores, query, key)];
   const normalizer = logSumExp(rowOf(head.scores, query));
-  const product = attentionScale === 1 ? "q·k" : `${fixed(attentionScale, 4)} × q·k of ${fixed(content / attentionScale)}`;
-  const softmax = term("Weight", weight(Math.exp(score - normalizer)), `exp(score − L); the row's L = ln Σ exp is ${fixed(normalizer)}`);
+  const product =
+    attentionScale === 1 ? "q·k" : `${fixed(attentionScale, 4)} × q·k of ${fixed(content / attentionScale)}`;
+  const softmax = term(
+    "Weight",
+    weight(Math.exp(score - normalizer)),
+    `exp(score − L); the row's L = ln Σ exp is ${fixed(normalizer)}`,
+  );
   if (!head.bias) return [term("Score", fixed(score), product), softmax];
 
   const relative = key - query;
@@ -34,7 +39,11 @@ function terms(head, ranges, attentionScale, query, key) {
 export function steps(info, onChoose) {
   const product = info.attention_scale === 1 ? "q·k" : `${Number(info.attention_scale.toPrecision(4))} × q·k`;
   const scoring = info.relative_bias
-    ? [["content", "Content", product], ["bias", "Position bias", "added to it"], ["scores", "Scores", "their sum"]]
+    ? [
+        ["content", "Content", product],
+        ["bias", "Position bias", "added to it"],
+        ["scores", "Scores", "their sum"],
+      ]
     : [["scores", "Scores", product]];
   const panels = [...scoring, ["weights", "Softmax", "of each row"]].map(([field, name, note]) => {
     const map = heatmap(name, onChoose);
@@ -44,7 +53,11 @@ export function steps(info, onChoose) {
   const summary = hint();
   const cellName = element("h3");
   const arithmetic = element("dl", { class: "arithmetic" });
-  const maps = element("div", { class: "steps" }, panels.map((panel) => panel.node));
+  const maps = element(
+    "div",
+    { class: "steps" },
+    panels.map((panel) => panel.node),
+  );
   let head, ranges;
 
   return {
@@ -55,14 +68,23 @@ export function steps(info, onChoose) {
       const signed = signedScale(Math.max(...scoring.map(([field]) => usualMagnitude(head[field]))));
       for (const { field, map } of panels) {
         const [matrix, [scale, format]] = [head[field], field === "weights" ? [WEIGHTS, weight] : [signed, fixed]];
-        const describe = (query, key) => `${head.tokens[query]} → ${head.tokens[key]}: ${format(at(matrix, query, key))}`;
+        const describe = (query, key) =>
+          `${head.tokens[query]} → ${head.tokens[key]}: ${format(at(matrix, query, key))}`;
         map.show({ matrix, scale, describe });
       }
       const share = (name) => element("strong", { "data-overlap": name }, percent(head.overlaps[name]));
       summary.replaceChildren(
         ...(head.overlaps
-          ? ["The position bias alone would put ", share("position"), " of this head's weight where it is now; the content alone, ", share("content"), "."]
-          : [`This model adds ${info.positions} positions to its embeddings, so position is inside q and k, and there is no bias.`]),
+          ? [
+              "The position bias alone would put ",
+              share("position"),
+              " of this head's weight where it is now; the content alone, ",
+              share("content"),
+              ".",
+            ]
+          : [
+              `This model adds ${info.positions} positions to its embeddings, so position is inside q and k, and there is no bias.`,
+            ]),
       );
     },
     choose(query, key) {

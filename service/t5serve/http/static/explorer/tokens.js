@@ -25,7 +25,9 @@ export function tokenStrip(label, onChoose) {
       // The same text comes back with every head, and new buttons would lose the focus.
       if (shown === JSON.stringify(tokens)) return;
       shown = JSON.stringify(tokens);
-      buttons = tokens.map((token, index) => button(token, () => onChoose(index), { class: isUnknown(token) && "unknown" }));
+      buttons = tokens.map((token, index) =>
+        button(token, () => onChoose(index), { class: isUnknown(token) && "unknown" }),
+      );
       arrowsMoveFocus(buttons, buttons.length, onChoose);
       node.replaceChildren(...buttons);
     },

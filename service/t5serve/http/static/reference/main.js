@@ -14,7 +14,12 @@ function replies({ responses }, reader) {
     const summary = [element("strong", {}, status), " ", ...prose(description)];
     const fields = reader.fieldsOf(content?.[JSON_TYPE]?.schema ?? {}).map((field) => ({ ...field, required: false }));
     if (fields.length === 0) return element("p", {}, summary);
-    return element("details", { open: status === "200" }, element("summary", {}, summary), fieldTable(`Fields of a ${status} reply`, fields));
+    return element(
+      "details",
+      { open: status === "200" },
+      element("summary", {}, summary),
+      fieldTable(`Fields of a ${status} reply`, fields),
+    );
   });
 }
 

@@ -11,7 +11,9 @@ export function prose(text = "") {
 
 export function fieldTable(label, fields) {
   const rows = fields.map(({ name, type, description, fallback, required }) => {
-    const note = required ? "required" : fallback !== undefined && fallback !== null && `default ${JSON.stringify(fallback)}`;
+    const note = required
+      ? "required"
+      : fallback !== undefined && fallback !== null && `default ${JSON.stringify(fallback)}`;
     return element(
       "tr",
       {},
@@ -28,7 +30,13 @@ export function schemaReader(api) {
   function resolve(schema) {
     if (!schema.$ref) return schema;
     const { $ref: pointer, ...beside } = schema;
-    return { ...pointer.split("/").slice(1).reduce((node, name) => node?.[name], api), ...beside };
+    return {
+      ...pointer
+        .split("/")
+        .slice(1)
+        .reduce((node, name) => node?.[name], api),
+      ...beside,
+    };
   }
 
   const alternatives = (schema) => (schema.anyOf ?? schema.oneOf)?.filter(({ type }) => type !== "null");

@@ -29,7 +29,11 @@ async function textOf(response) {
 /** `examples` are bodies, for a route that takes one. */
 export function tryIt(method, path, parameters, examples) {
   const inputs = parameters.map(({ schema }) =>
-    element("input", { value: schema.examples?.[0], placeholder: schema.type === "array" ? "0, 1" : schema.default, size: 8 }),
+    element("input", {
+      value: schema.examples?.[0],
+      placeholder: schema.type === "array" ? "0, 1" : schema.default,
+      size: 8,
+    }),
   );
   const body = examples && element("textarea", { rows: 3, spellcheck: "false", "aria-label": `Body for ${path}` });
   const status = element("span", { role: "status" });
@@ -73,7 +77,8 @@ export function tryIt(method, path, parameters, examples) {
 
   fillIn(examples?.[0]);
   const fields = parameters.map(({ name }, index) => element("label", {}, element("code", {}, name), inputs[index]));
-  const choices = examples?.length > 1 ? examples.map((example, index) => button(`Example ${index + 1}`, () => fillIn(example))) : [];
+  const choices =
+    examples?.length > 1 ? examples.map((example, index) => button(`Example ${index + 1}`, () => fillIn(example))) : [];
   return element(
     "div",
     { class: "try-it", oninput: () => curl.show(request()) },
