@@ -33,7 +33,8 @@ function shorten(label) {
 function ticksOf(labels, count, length) {
   const cell = length / count;
   if (labels && cell >= LINE) return labels.map((label, index) => [index, shorten(label)]);
-  const step = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000].find((size) => size * cell >= 22) ?? 5000;
+  const gap = 4 + 10 * String(count - 1).length;
+  const step = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000].find((size) => size * cell >= gap) ?? 5000;
   return range(Math.ceil(count / step)).map((tick) => [tick * step, String(tick * step)]);
 }
 

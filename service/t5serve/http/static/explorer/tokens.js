@@ -39,6 +39,9 @@ export function tokenStrip(label, onChoose) {
         token.setAttribute("aria-pressed", index === chosen);
         shade(token, WEIGHTS, weights[index]);
       });
+      // Not scrollIntoView, which would also pull the page away from the map in use.
+      const top = buttons[chosen].offsetTop - node.scrollTop;
+      if (top < 0 || top + buttons[chosen].offsetHeight > node.clientHeight) node.scrollTop += top - node.clientHeight / 2;
     },
   };
 }
