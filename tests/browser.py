@@ -4,10 +4,18 @@ import re
 import shutil
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 NUMBER = r"[−+]?\d+(?:\.\d+)?(?:e-\d+)?"
+
+DARKNESS = """canvas => {
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    const pixel = (at) => 765 - data[4 * at] - data[4 * at + 1] - data[4 * at + 2];
+    const count = (length, each) => Array.from({ length }, (_, index) => each(index));
+    return count(canvas.height, (y) => count(canvas.width, (x) => pixel(y * canvas.width + x)));
+}"""
 
 
 class Visitor:
@@ -65,6 +73,11 @@ class Visitor:
     def arithmetic(self):
         names, values = (self.page.locator(f".arithmetic {part}").all_inner_texts() for part in ("dt", "dt + dd"))
         return dict(zip(names, map(self.number, values), strict=True))
+
+    @staticmethod
+    def darkness(holder):
+        """How far from white each pixel of its canvas is."""
+        return np.array(holder.locator("canvas").evaluate(DARKNESS))
 
     def rows(self, label):
         rows = self.page.get_by_role("region", name=label).locator("tbody tr")

@@ -16,14 +16,6 @@ TEXT = "The museum by the river was founded in 1887, and it measured the winter 
 WEIGHTS = "Attention weights"
 INTERNALS = {"output_attentions": True, "output_qkv": True, "output_position_bias": True}
 
-# How far from white each pixel of a canvas is.
-DARKNESS = """canvas => {
-    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    const pixel = (at) => 765 - data[4 * at] - data[4 * at + 1] - data[4 * at + 2];
-    const count = (length, each) => Array.from({ length }, (_, index) => each(index));
-    return count(canvas.height, (y) => count(canvas.width, (x) => pixel(y * canvas.width + x)));
-}"""
-
 
 def softmax(scores):
     powers = np.exp(scores - scores.max(-1, keepdims=True))
@@ -47,9 +39,9 @@ def test_the_overview_draws_every_head_in_its_place(visitor, t5_small):
     visitor.await_overview()
 
     for layer, head in itertools.product(range(6), range(8)):
-        small = visitor.page.get_by_role("button", name=f"Layer {layer}, head {head}").locator("canvas")
+        small = visitor.page.get_by_role("button", name=f"Layer {layer}, head {head}")
         weights = result["attentions"][layer, head]
-        assert np.corrcoef(np.ravel(small.evaluate(DARKNESS)), np.sqrt(weights).ravel())[0, 1] > 0.98
+        assert np.corrcoef(visitor.darkness(small).ravel(), np.sqrt(weights).ravel())[0, 1] > 0.98
 
 
 def test_choosing_a_head_and_a_token_shades_the_text(visitor, t5_small):
@@ -73,7 +65,7 @@ def test_the_large_map_draws_each_weight_where_the_pointer_finds_it(visitor, t5_
     # Near each cell's corner, clear of the number that is written in it.
     ys, xs = (first[axis] + (np.arange(n) + 0.15) * first["width"] for axis in "yx")
 
-    pixels = np.array(figure.locator("canvas").evaluate(DARKNESS))
+    pixels = visitor.darkness(figure)
     drawn = pixels[np.ix_((ys - canvas["y"]).astype(int), (xs - canvas["x"]).astype(int))]
     assert np.corrcoef(drawn.ravel(), np.sqrt(weights).ravel())[0, 1] > 0.98
 
@@ -233,8 +225,8 @@ def test_nothing_is_wider_than_a_phone(visitor, t5_small, path, view):
 
 def test_the_maps_follow_a_change_of_theme(visitor, t5_small):
     def darkness():
-        canvases = [visitor.page.locator(".overview canvas").first, visitor.figure("Softmax").locator("canvas")]
-        return np.array([np.median(canvas.evaluate(DARKNESS)) for canvas in canvases])
+        maps = [visitor.page.locator(".overview button").first, visitor.figure("Softmax")]
+        return np.array([np.median(visitor.darkness(one)) for one in maps])
 
     visitor.open(t5_small, text=TEXT)
     visitor.await_overview()
