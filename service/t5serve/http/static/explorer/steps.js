@@ -20,7 +20,7 @@ function terms(head, ranges, attentionScale, query, key) {
   const softmax = term(
     "Weight",
     weight(Math.exp(score - normalizer)),
-    `exp(score − L); the row's L = ln Σ exp is ${fixed(normalizer)}`,
+    `exp(score ${normalizer < 0 ? "+" : "−"} ${fixed(Math.abs(normalizer))}), so the row sums to 1`,
   );
   if (!head.bias) return [term("Score", fixed(score), product), softmax];
 
