@@ -74,7 +74,7 @@ export function decoderView(info) {
     const [m, n] = [reply.target_tokens.length, reply.tokens.length];
     heads.show(mapSource(decodeRequest, masked ? "attentions" : "cross_attentions", m * (m + n)));
     const query = within(state.query, m);
-    const logprobs = Array.from(reply.logprobs.values instanceof Float32Array ? reply.logprobs.values : reply.logprobs);
+    const logprobs = Array.from(reply.logprobs.values);
     step.textContent = `Shaded by probability. ${named(reply.target_tokens, query)} has log-probability ${fixed(logprobs[query])}.`;
     source.textContent = `The source, ${tokenCount(reply)}, shaded by the cross attention of that step.`;
     targetStrip.choose(query, logprobs.map(Math.exp), "probability");
@@ -85,16 +85,15 @@ export function decoderView(info) {
   const prefix =
     info.positions === "relative" && hint("T5 is told its task in the text, as in “translate English to German: …”.");
   const controls = element("div", { class: "input" }, element("label", { for: "target" }, "Target"), prefix, field);
+  const headsHeading = ["Every head of the decoder", element("div", { class: "controls" }, kindMenu.node)];
   const results = [
-    card(outcome, output, step, targetStrip.node, source, sourceStrip.node),
+    columns(
+      card(outcome, output, step, targetStrip.node, source, sourceStrip.node),
+      card(headsHeading, hint("Layers down, heads across. Choose one."), heads.node),
+    ),
     columns(
       card([crossTitle, crossMap.saveButton()], crossMap.node),
       card([maskedTitle, maskedMap.saveButton()], maskedMap.node),
-    ),
-    card(
-      ["Every head of the decoder", element("div", { class: "controls" }, kindMenu.node)],
-      hint("Layers down, heads across. Choose one."),
-      heads.node,
     ),
   ];
   return { controls, results, request, update };

@@ -23,13 +23,7 @@ let newest = 0;
 async function start() {
   const served = await (await sendOrThrow({ method: "GET", path: "info" })).json();
   if (views) return; // another render got here first
-  const info = {
-    attention_scale: 1,
-    positions: "relative",
-    relative_bias: true,
-    ...served,
-    name: served.model.split(/[/\\]/).filter(Boolean).at(-1),
-  };
+  const info = { ...served, name: served.model.split(/[/\\]/).filter(Boolean).at(-1) };
   const sizes = `${counted(info.num_layers, "layer")} of ${counted(info.num_heads, "head")}`;
   byId("model").textContent = `${info.model} · ${sizes} · ${info.precision}`;
   byId("truncate").parentElement.hidden = info.truncate; // such a server always cuts

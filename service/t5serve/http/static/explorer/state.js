@@ -2,7 +2,7 @@
 
 const DEFAULTS = {
   view: "attention",
-  text: "The ferry waited in port because the river had frozen.",
+  text: "The ferry stopped in port because the river had frozen.",
   truncate: false,
   layer: 0,
   head: 0,

@@ -41,7 +41,8 @@ export function tokenStrip(label, onChoose) {
       });
       // Not scrollIntoView, which would also pull the page away from the map in use.
       const top = buttons[chosen].offsetTop - node.scrollTop;
-      if (top < 0 || top + buttons[chosen].offsetHeight > node.clientHeight) node.scrollTop += top - node.clientHeight / 2;
+      if (top < 0 || top + buttons[chosen].offsetHeight > node.clientHeight)
+        node.scrollTop += top - node.clientHeight / 2;
     },
   };
 }
