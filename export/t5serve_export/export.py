@@ -73,7 +73,16 @@ def _write_encoder(checkpoint: Checkpoint, tokenizer: Any, precision: Precision,
     elif precision in HALF_TYPES:
         halve(encoder, HALF_TYPES[precision])
     save(trace_encoder(encoder), folder / bundle.GRAPH, bundle.WEIGHTS)
-    return TorchSession(encoder) if precision in HALF_TYPES else None
+    if precision in HALF_TYPES:
+        return TorchSession(encoder)
+    _release(encoder)
+    return None
+
+
+def _release(stack: torch.nn.Module) -> None:
+    """onnxscript's optimizer keeps the last graph that it saw, and with it every weight."""
+    for tensor in (*stack.parameters(), *stack.buffers()):
+        tensor.data = torch.empty(0, dtype=tensor.dtype)
 
 
 def _write_decoder(checkpoint: Checkpoint, tokenizer: Any, folder: Path) -> None:
@@ -82,6 +91,7 @@ def _write_decoder(checkpoint: Checkpoint, tokenizer: Any, folder: Path) -> None
     arch = checkpoint.decoding.architecture
     decoder = build(Decoder, arch, checkpoint.family.decoder, read_tensors(checkpoint.weight_files))
     save(trace_decoder(decoder), folder / bundle.DECODER_GRAPH, bundle.DECODER_WEIGHTS)
+    _release(decoder)
     save_tokenizer(tokenizer, arch.vocab_size, folder / bundle.TARGET_TOKENIZER, target=True)
 
 

@@ -93,5 +93,3 @@ def _trace(
 def save(model: ir.Model, graph: Path, weights: str) -> None:
     """Weights always go in a file of their own: a graph file ends at 2 GB, and onnxruntime maps this one."""
     ir.save(model, graph, external_data=weights)
-    for initializer in model.graph.initializers.values():
-        initializer.const_value = None  # onnxscript's optimizer keeps the last graph that it saw, weights and all

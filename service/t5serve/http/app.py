@@ -1,8 +1,12 @@
 """Put the app together: routes, pages, and the middleware that every request passes."""
 
+from collections.abc import Callable, Coroutine
 from importlib.metadata import version
+from inspect import iscoroutinefunction, signature
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.routing import Route
 
 from t5serve.engine.engine import Engine
@@ -17,6 +21,14 @@ from t5serve.http.pages import add_pages
 from t5serve.http.status_routes import add_status_routes
 
 
+class DirectRoute(APIRoute):
+    """A handler that takes only the request is called directly. FastAPI's work on arguments would slow a short query."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        is_direct = iscoroutinefunction(self.endpoint) and list(signature(self.endpoint).parameters) == ["request"]
+        return self.endpoint if is_direct else super().get_route_handler()
+
+
 def create_app(engine: Engine, api_key: str | None = None) -> FastAPI:
     app = FastAPI(
         title="t5serve",
@@ -27,6 +39,7 @@ def create_app(engine: Engine, api_key: str | None = None) -> FastAPI:
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
         generate_unique_id_function=lambda route: route.name,
     )
+    app.router.route_class = DirectRoute
     app.state.engine = engine
     add_error_handlers(app)
     add_model_routes(app, engine)
