@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from benchmarks.workloads import Workload
 
 SAFETENSORS = "application/x-safetensors"
-NO_TELEMETRY = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
 START_TIMEOUT = 300
 
 
@@ -159,5 +159,6 @@ def plain(checkpoint: Path, device: str) -> Server:
 def infinity(program: Path, checkpoint: Path, device: str, engine: Literal["torch", "optimum"]) -> Server:
     batch_size = "4" if device == "cpu" else "32"  # on a CPU, much faster than its default of 32
     options = f"--engine {engine} --no-bettertransformer --dtype float32 --log-level warning --host 127.0.0.1"
+    options += " --pooling-method mean" if engine == "optimum" else ""  # it does not read the checkpoint's
     command = [str(program), "v2", "--model-id", str(checkpoint), "--device", device, "--batch-size", batch_size]
     return Infinity("Infinity" if engine == "torch" else "Infinity ONNX", [*command, *options.split(), "--port"])

@@ -22,7 +22,7 @@ from t5serve.http.status_routes import add_status_routes
 
 
 class DirectRoute(APIRoute):
-    """A handler that takes only the request is called directly. FastAPI's work on arguments would slow a short query."""
+    """A handler that takes only the request is called directly. FastAPI's work on arguments slows a short query."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         is_direct = iscoroutinefunction(self.endpoint) and list(signature(self.endpoint).parameters) == ["request"]
