@@ -10,6 +10,7 @@ from typing import Any
 import click
 import numpy as np
 import orjson
+import uvloop
 
 from benchmarks import servers
 from benchmarks.corpus import Corpus, load_corpus
@@ -70,7 +71,8 @@ async def overload(server: Server, texts: list[str], seconds: int) -> None:
     async with asyncio.TaskGroup() as tasks:
         for number in range(round(OVERLOAD * best * seconds)):
             due = start + number / (OVERLOAD * best)
-            await asyncio.sleep(due - time.perf_counter())
+            if due > time.perf_counter():
+                await asyncio.sleep(due - time.perf_counter())
             tasks.create_task(encode(rng.randrange(len(texts)), due))
             if number % 20 == 0:
                 tasks.create_task(health(due))
@@ -111,10 +113,10 @@ def main(model: str, corpus: Path | None, seconds: int, requests: int) -> None:
     texts, server = load_corpus(corpus), servers.t5serve("t5serve", bundle_of(checkpoint_of(model)).folder, "cpu")
     if seconds:
         with server.running():
-            asyncio.run(overload(server, texts.paragraphs, seconds))
+            uvloop.run(overload(server, texts.paragraphs, seconds))
     if requests >= 10:
         with server.running():
-            asyncio.run(soak(server, texts, requests))
+            uvloop.run(soak(server, texts, requests))
 
 
 if __name__ == "__main__":

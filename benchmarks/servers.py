@@ -24,7 +24,12 @@ from numpy.typing import NDArray
 from benchmarks.workloads import Workload
 
 SAFETENSORS = "application/x-safetensors"
-NO_TELEMETRY = {"DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "INFINITY_ANONYMOUS_USAGE_STATS": "0",
+    "HF_HUB_OFFLINE": "1",
+}
 START_TIMEOUT = 300
 
 

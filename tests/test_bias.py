@@ -107,7 +107,9 @@ def test_heads_are_selected_in_order(tiny, heads):
         ("stack=both", "invalid_value", "'encoder' or 'decoder'"),
         ("heads=3", "invalid_value", "has 3"),
         ("query_length=1000000000", "response_too_large", "Lower query_length"),
-        (f"query_length=1&key_length={10**30}", "response_too_large", "Lower query_length"),
+        (f"query_length=1&key_length={10**18}", "response_too_large", "Lower query_length"),
+        pytest.param(f"query_length={10**4000}", "invalid_value", "less than", id="4000 digits"),
+        pytest.param(f"heads={10**4000}", "invalid_value", "has 3", id="4000 digits in an index"),
     ],
 )
 def test_a_bad_query_is_explained(tiny, query, code, cause):

@@ -99,6 +99,7 @@ def test_a_value_that_overflows_float16_is_refused(bundle_of):
         ("Text/Plain; charset=UTF-8", "\ufeff" + TEXT),
         ("application/x-www-form-urlencoded", json.dumps({"text": TEXT})),  # curl -d
         ("application/json", "\ufeff" + json.dumps({"text": TEXT}, indent=1).replace("\n", "\r\n")),
+        ("application/json", json.dumps({"text": TEXT, "max_length": 100.0, "layers": [0.0], "pooling": None})),
         (None, json.dumps({"text": [TEXT]})),
     ],
 )

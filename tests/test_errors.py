@@ -18,6 +18,8 @@ from tests.serving import BINARY, error_of, in_process
         ({"text": "a", "normalize": True}, "normalize", "pooled"),
         ({"text": "a", "truncate": "yes"}, "truncate", "boolean"),
         ({"text": "a", "max_length": 2049}, "max_length", "2048"),
+        ({"text": "a", "max_length": 9.5}, "max_length", "integer"),
+        ({"text": "a", "max_length": 1e308}, "max_length", "2048"),
         ({"text": "a", "layers": [2]}, "layers", "-2 to 1"),
         ({"text": "a", "heads": [0] * 10**6}, "heads", "at most 1024"),
         ({"text": "a", "output_hidden_states": [3]}, "output_hidden_states", "-3 to 2"),
@@ -66,6 +68,7 @@ def strict(tiny_bundle):
         ("/encode", {"input_ids": [1] * 41, "truncate": True}, "input_too_long", "never cut"),
         ("/encode", {"text": "é" * 251, "truncate": True}, "input_too_long", "502 bytes"),
         ("/tokenize", {"text": "é" * 251}, "input_too_long", "502 bytes"),
+        ("/tokenize", {"text": ["a " * 25] * 3}, "response_too_large", "fewer or shorter"),
         ("/encode", {"text": ["a"] * 4}, "too_many_inputs", "4 inputs"),
         ("/encode", {"input_ids": [[1]] * 4}, "too_many_inputs", "4 inputs"),
         ("/encode", {"input_ids": [1] * 11}, "response_too_large", "binary form"),
@@ -83,6 +86,13 @@ def test_the_reply_limit_counts_the_forms_own_bytes(strict):
     two = {"input_ids": [[1] * 40] * 2}
     error_of(strict.post("/encode", json=two, headers=BINARY), 422)
     assert strict.post("/encode", json=two | {"dtype": "float16"}, headers=BINARY).status_code == 200
+
+
+def test_a_flood_of_lists_is_refused_but_brackets_in_a_text_are_text(tiny):
+    assert "lists and objects" in error_of(tiny.post("/encode", json={"input_ids": [[1]] * 300_000}), 422)["message"]
+    assert (
+        tiny.post("/encode", json={"text": '\\"[[{{' * 70_000, "truncate": True, "pooling": "max"}).status_code == 200
+    )
 
 
 def test_a_large_body_is_a_413(strict):

@@ -95,7 +95,8 @@ def verify_decoder(bundle: Bundle, expected: Scored) -> float:
     """Given transformers' encoding, so that the error is the decoder's own in every precision of the encoder."""
     assert bundle.manifest.decoding
     tokenizer = Tokenizer(bundle, target=True)
-    if tokenizer.from_texts([TARGET], len(expected.target_ids), truncate=True)[0].ids.tolist() != expected.target_ids:
+    [target] = tokenizer.from_texts([TARGET], len(expected.target_ids), truncate=True)
+    if target.ids.tolist() != expected.target_ids:
         raise SetupError("The exported tokenizer gives other ids for a target than transformers does.")
     decoder = DecoderSession(bundle, "cpu", usable_cpus())
     ids, state, rows = np.array([bundle.manifest.decoding.start_id, *expected.target_ids[:-1]]), None, []

@@ -66,21 +66,27 @@ class Engine:
     def alive(self) -> bool:
         return self._batcher.alive
 
+    def check_room(self) -> None:
+        """Lets a caller learn that the queue is full before it spends anything on a request."""
+        self._batcher.check_room()
+
     def encode(self, request: EncodeRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Accepted:
         """Tokenizes in the caller's thread, so that bad input fails alone, and queues the inference."""
-        self._batcher.check_room()
         return self._submit(plan_encode(self.model, self.limits, request, binary=binary), reserve)
 
     def decode(self, request: DecodeRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Accepted:
-        self._batcher.check_room()
         return self._submit(plan_decode(self.model, self.limits, request, binary=binary), reserve)
 
     def tokenize(self, request: TokenizeRequest, reserve: Reserve = _unbounded) -> list[Fields]:
         texts = as_list(request.text)
         self.limits.check_texts(texts)
-        inputs = self.model.tokenizer.from_texts(texts)
-        reserve(BYTES_PER_TOKEN * sum(len(tokens.ids) for tokens in inputs))
-        return [self.model.tokenizer.describe(tokens) for tokens in inputs]
+        results, num_tokens = [], 0
+        for tokens in self.model.tokenizer.from_texts(texts):  # checked as it grows: the reply can be 80 times the body
+            num_tokens += len(tokens.ids)
+            self.limits.check_reply(num_tokens, BYTES_PER_TOKEN, "Send fewer or shorter texts")
+            reserve(BYTES_PER_TOKEN * len(tokens.ids))
+            results.append(self.model.tokenizer.describe(tokens))
+        return results
 
     def bias(self, request: BiasRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Fields:
         def check_size(num_values: int) -> None:

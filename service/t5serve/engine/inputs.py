@@ -27,7 +27,7 @@ class Inputs:
                 texts = as_list(request.text)
                 self._limits.check_texts(texts, prompt=prompt)
                 truncate = self._limits.truncate if request.truncate is None else request.truncate
-                return self._tokenizer.from_texts(texts, max_length, truncate, prompt)
+                return list(self._tokenizer.from_texts(texts, max_length, truncate, prompt))
             assert request.input_ids is not None
             ids = request.input_ids
             lists = cast(list[list[int]], [ids] if isinstance(ids[0], int) else ids)

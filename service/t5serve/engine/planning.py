@@ -128,7 +128,7 @@ def _read_targets(tokenizer: Tokenizer, limits: Limits, request: DecodeRequest, 
         raise RequestError("invalid_value", message, "target")
     limits.check_texts(targets, "target")
     try:
-        return tokenizer.from_texts(targets, max_length)
+        return list(tokenizer.from_texts(targets, max_length))
     except TooLong as error:
         message = f"Target {error.index} has {error.length} tokens, and the limit is {max_length}. Shorten it."
         raise RequestError("input_too_long", message, "target") from None

@@ -2,16 +2,19 @@
 
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from t5serve.errors import RequestError, brief
 
 T = TypeVar("T")
 Pooling = Literal["mean", "max", "first", "last", "model"]
 
+# Many programs write 100 as 100.0.
+WHOLE = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
+Count = Annotated[int, Field(ge=1), WHOLE]
 # fail_fast: a million bad items make one error, not a million.
 NonEmpty = Annotated[list[T], Field(min_length=1, fail_fast=True)]
-Indices = Annotated[list[int], Field(min_length=1, max_length=1024, fail_fast=True)]
+Indices = Annotated[list[Annotated[int, WHOLE]], Field(min_length=1, max_length=1024, fail_fast=True)]
 Spans = Annotated[list[Annotated[list[int], Field(min_length=2, max_length=2)]], Field(fail_fast=True)]
 Factor = Annotated[float, Field(ge=-1000, le=1000, allow_inf_nan=False)]
 
@@ -36,9 +39,8 @@ class TokenizeRequest(Body):
 class InternalsRequest(Body):
     """The options that /encode and /decode share."""
 
-    max_length: int | None = Field(
+    max_length: Count | None = Field(
         None,
-        ge=1,
         description="The most tokens in one text, `</s>` included. Default: the server's or the checkpoint's limit.",
     )
     truncate: bool | None = Field(None, description=TRUNCATE)
@@ -85,7 +87,7 @@ class EncodeRequest(InternalsRequest, _EncodeInputs):
     )
     prompt: str | None = Field(None, description=PROMPT)
     prompt_name: str | None = Field(None, description=PROMPT_NAME)
-    pad_to: int | None = Field(None, ge=1, description="Pad every text to this many tokens. Needs `padding`.")
+    pad_to: Count | None = Field(None, description="Pad every text to this many tokens. Needs `padding`.")
     padding: Literal["masked", "attended", "zeroed"] | None = Field(
         None,
         description="`masked`: pad keys are hidden and pad rows kept (PixArt). `attended`: no mask (FLUX, SD3). "
@@ -113,16 +115,16 @@ class DecodeRequest(InternalsRequest, TokenizeRequest):
     )
 
     target: str | NonEmpty[str] | None = Field(None, description="One for each text. It is never cut.")
-    max_new_tokens: int | None = Field(None, ge=1, description="The most tokens to predict. Default: 64.")
+    max_new_tokens: Count | None = Field(None, description="The most tokens to predict. Default: 64.")
 
 
 class BiasRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     query_length: int | None = Field(
-        None, ge=1, description="Without it, the reply has only the ranges and the table.", examples=[15]
+        None, ge=1, le=10**18, description="Without it, the reply has only the ranges and the table.", examples=[15]
     )
-    key_length: int | None = Field(None, ge=1, description="Default: `query_length`.")
+    key_length: int | None = Field(None, ge=1, le=10**18, description="Default: `query_length`.")
     stack: Literal["encoder", "decoder"] = Field("encoder", description="The decoder's buckets look back only.")
     layers: Indices | None = Field(None, description=LAYERS)
     heads: Indices | None = Field(None, description=HEADS)

@@ -47,27 +47,27 @@ class Tokenizer:
 
     def from_texts(
         self, texts: list[str], max_length: int | None = None, truncate: bool = False, prompt: str = ""
-    ) -> list[Tokens]:
+    ) -> Iterator[Tokens]:
         """The prompt and a text are tokenized as one string. Offsets count from the start of the text."""
-        sequences = []
         for index, encoding in enumerate(self._encode(prompt, texts)):
             ids = np.array(encoding.ids, np.int64)
             if not len(ids):
                 raise RequestError("invalid_value", f"Input {index} has no tokens. Send some text.", "text")
             if ids.max() >= self._vocab_size:  # a piece that Marian's vocabulary lacks
                 ids[ids >= self._vocab_size] = self._settings.unknown_id or 0
-            offsets = np.maximum(np.array(encoding.offsets, np.int64) - len(prompt), 0)
             if self._settings.single_end and len(ids) > 1 and ids[-2] == ids[-1]:
-                ids, offsets = ids[:-1], offsets[:-1]
+                ids = ids[:-1]
             if max_length is None or len(ids) <= max_length:
-                sequences.append(Tokens(ids, offsets))
+                yield Tokens(ids, _within_text(encoding.offsets[: len(ids)], prompt))
                 continue
             dropped = self._excess(encoding, len(ids), max_length)
             if not truncate or len(ids) - len(dropped) > max_length:
                 raise TooLong(index, len(ids))
-            cut_off = (int(offsets[dropped[0], 0]), int(offsets[dropped[-1], 1]))
-            sequences.append(Tokens(np.delete(ids, dropped), np.delete(offsets, dropped, axis=0), cut_off))
-        return sequences
+            # Token by token: all offsets of a huge text would hold the GIL for a second.
+            kept = np.delete(np.arange(len(ids)), dropped)
+            places = [*kept.tolist(), int(dropped[0]), int(dropped[-1])]
+            offsets = _within_text([encoding.token_to_chars(place) or (0, 0) for place in places], prompt)
+            yield Tokens(ids[kept], offsets[:-2], cut_off=(int(offsets[-2, 0]), int(offsets[-1, 1])))
 
     def from_ids(self, lists: list[list[int]], max_length: int) -> list[Tokens]:
         for index, ids in enumerate(lists):
@@ -128,3 +128,7 @@ class Tokenizer:
             text = text[text < length - 1]
         excess = length - max_length
         return text[:excess] if self._settings.truncation_side == "left" else text[-excess:]
+
+
+def _within_text(offsets: list[tuple[int, int]], prompt: str) -> Integers:
+    return np.maximum(np.array(offsets, np.int64) - len(prompt), 0)

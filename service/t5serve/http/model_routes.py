@@ -21,6 +21,7 @@ async def infer(
     engine: Engine, request: Request, kind: type[Model], accept: Callable[[Model], Accepted]
 ) -> tuple[Model, Accepted]:
     """Read the body as a `kind`, have `accept` queue it, and wait until it has run."""
+    engine.check_room()
     body = await read_body(request, engine.limits.max_body_bytes)
     content_type, trace = request.headers.get("content-type", ""), request.state.trace
 

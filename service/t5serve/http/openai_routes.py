@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, field_validator
 from t5serve.engine.engine import Accepted, Engine
 from t5serve.engine.inference import Fields
 from t5serve.engine.pooling import normalize
-from t5serve.engine.requests import PROMPT, PROMPT_NAME, TRUNCATE, Body, EncodeRequest, NonEmpty
+from t5serve.engine.requests import PROMPT, PROMPT_NAME, TRUNCATE, Body, Count, EncodeRequest, NonEmpty
 from t5serve.errors import RequestError, brief
 from t5serve.http import openapi, schemas
 from t5serve.http.model_routes import INFERENCE_ERRORS, infer
@@ -25,7 +25,7 @@ class EmbeddingsRequest(Body):
     model: str | None = Field(None, description="Ignored: a server has one model.")
     user: str | None = Field(None, description="Ignored.")
     encoding_format: Literal["float", "base64"] | None = Field(None, description="Default: `float`.")
-    dimensions: int | None = Field(None, ge=1, description="Cut each vector to this length, then normalize it.")
+    dimensions: Count | None = Field(None, description="Cut each vector to this length, then normalize it.")
     truncate: bool | None = Field(None, description=TRUNCATE)
     prompt: str | None = Field(None, description=PROMPT)
     prompt_name: str | None = Field(None, description=PROMPT_NAME)

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import re
 from typing import Any, TypeVar
 
 import orjson
@@ -16,6 +17,8 @@ from t5serve.http.budget import STALL_SECONDS
 Model = TypeVar("Model", bound=BaseModel)
 
 REPEATED_PARAMETERS = ("layers", "heads")
+MAX_CONTAINERS = 250_000
+JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -52,6 +55,7 @@ def parse_body(model: type[Model], body: bytes, content_type: str) -> Model:
         raise RequestError("invalid_body", message) from None
     if content_type.partition(";")[0].strip().lower() == "text/plain" and "text" in model.model_fields:
         return _validate(model, {"text": text})
+    _check_containers(text)
     try:
         fields = orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -63,6 +67,17 @@ def parse_body(model: type[Model], body: bytes, content_type: str) -> Model:
         message = f'The body is {brief(fields)}, but must be a JSON object, such as {{"text": "..."}}.'
         raise RequestError("invalid_value", message)
     return _validate(model, fields)
+
+
+def _check_containers(text: str) -> None:
+    """Millions of tiny lists fit in a body, and parsing them would take a gigabyte and stall every other request."""
+
+    def count(json: str) -> int:
+        return json.count("[") + json.count("{")
+
+    if count(text) > MAX_CONTAINERS and (found := count(JSON_STRING.sub("", text))) > MAX_CONTAINERS:
+        message = f"The body holds {found} lists and objects, and the limit is {MAX_CONTAINERS}. Send several requests."
+        raise RequestError("invalid_value", message)
 
 
 def parse_query(model: type[Model], query: QueryParams) -> Model:
