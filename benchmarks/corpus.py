@@ -17,6 +17,7 @@ class Corpus:
     name: str
     questions: list[str]
     paragraphs: list[str]
+    answering: list[int] | None = None  # for each question, the paragraph that answers it
 
 
 def load_corpus(path: Path | None) -> Corpus:
@@ -30,4 +31,5 @@ def load_corpus(path: Path | None) -> Corpus:
         return Corpus("generated text", [text(11) + "?" for _ in range(400)], [text(125) for _ in range(240)])
     entries = [entry for article in json.loads(path.read_bytes())["data"] for entry in article["paragraphs"]]
     questions = [qa["question"] for entry in entries for qa in entry["qas"]]
-    return Corpus(path.name, questions, [entry["context"] for entry in entries])
+    answering = [index for index, entry in enumerate(entries) for _ in entry["qas"]]
+    return Corpus(path.name, questions, [entry["context"] for entry in entries], answering)
