@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 # Work on fewer bytes or values than this takes about as long as handing it to a thread.
 SMALL = 4096
-# Tokenizing takes up to a thousand times a text's size in memory. Large bodies are read one at a time, apart from others.
+# Tokenizing can take a thousand times a text's size in memory, so large bodies are read one at a time.
 LARGE = 2**18
 _large_bodies = ThreadPoolExecutor(1, "large-bodies")
 
