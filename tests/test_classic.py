@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from sentence_transformers import SentenceTransformer
 
 from t5serve.runtime.bundle import Bundle
@@ -116,7 +116,8 @@ def test_marians_tokens_and_limits(marian):
     model, tokenizer, client = marian
 
     @settings(max_examples=200, derandomize=True, deadline=None)
-    @given(TEXTS.filter(lambda text: not {"▁", "ß"} & set(text)))  # the corners that docs/models.md names
+    @given(TEXTS.filter(lambda text: "ß" not in text))  # a corner that docs/models.md names
+    @example("the\x85cat")  # white space to Unicode, but not to SentencePiece
     def same_ids(text):
         for whole in (text, f">>de<< the museum ß {text}"):
             assert (

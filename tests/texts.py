@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.checkpoints import WORDS
 
-ODD = [" ", "  ", "\t", "\n", "\r\n", "\u00a0", "\u200b", "\ufeff", "\x00", "\x01", "▁", "ﬁ", "e\u0301", "①"]
+ODD = [" ", "  ", "\t", "\n", "\r\n", "\u00a0", "\u200b", "\ufeff", "\x00", "\x01", "\x85", "▁", "ﬁ", "e\u0301", "①"]
 SCRIPTS = ["你好", "Привет", "مرحبا", "नमस्ते", "👩‍👩‍👧", "Straße"]
 SPECIAL = ["</s>", "<pad>", "<unk>", "<extra_id_0>", "<extra_id_99>", "<extra_id_100>"]
 TEXTS = st.lists(st.sampled_from(ODD + SCRIPTS + SPECIAL + WORDS[:8]) | st.text(max_size=8), max_size=12).map("".join)

@@ -30,7 +30,8 @@ def rebuild_marian(reference: Any, vocab_size: int, *, target: bool) -> Tokenize
     tokenizer = Tokenizer(models.Unigram(scored, ids[reference.unk_token], byte_fallback=False))
     if rules := proto.normalizer_spec.precompiled_charsmap:
         tokenizer.normalizer = normalizers.Precompiled(rules)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    words = pre_tokenizers.Split(" ", "removed")  # to SentencePiece, no other character is white space
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace()])
     tokenizer.decoder = decoders.Metaspace()
     tokenizer.add_tokens([AddedToken(code, normalized=False) for code in reference.supported_language_codes])
     return _with_special_tokens(tokenizer, reference, ids)
