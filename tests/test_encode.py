@@ -2,11 +2,12 @@
 
 import json
 
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 
+from t5serve.engine.dtypes import finish
 from t5serve.http import schemas
 from tests.checkpoints import FLAN_SMALL, prose
 from tests.reference import assert_close
@@ -76,12 +77,18 @@ def test_ids_are_used_as_given(tiny):
     assert "offsets" not in results[0]
 
 
-@pytest.mark.parametrize(("dtype", "numpy_type"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
-def test_16_bit_replies_are_rounded_float32(tiny, dtype, numpy_type):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_replies_are_rounded_float32(tiny, dtype):
     response = tiny.post("/encode", json={"text": TEXT, "dtype": dtype}, headers=BINARY)
     tensor = safetensors.torch.load(response.content)["0.encoding"]
     assert str(tensor.dtype) == f"torch.{dtype}"
-    assert_close(tensor.float(), encode(tiny, text=TEXT)[0]["encoding"].astype(numpy_type).astype(np.float32), 0)
+    assert torch.equal(tensor, torch.tensor(encode(tiny, text=TEXT)[0]["encoding"]).to(tensor.dtype))
+
+
+def test_bfloat16_rounds_ties_to_even_and_carries_into_the_exponent():
+    values = np.array([[1 + 2**-8, 1 + 3 * 2**-8], [-2 + 2**-9, 0]], np.float32).T
+    bits = finish({"values": values}, "bfloat16")["values"]
+    assert torch.from_numpy(bits).view(torch.bfloat16).tolist() == [[1, -2], [1 + 2**-6, 0]]
 
 
 def test_a_value_that_overflows_float16_is_refused(bundle_of):

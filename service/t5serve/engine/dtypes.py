@@ -2,18 +2,11 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from t5serve.errors import RequestError
 from t5serve.runtime.graph import Floats
-
-DTYPES: dict[str, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
 
 
 def finish(tensors: dict[str, Floats], dtype: str) -> dict[str, NDArray[Any]]:
@@ -23,5 +16,13 @@ def finish(tensors: dict[str, Floats], dtype: str) -> dict[str, NDArray[Any]]:
         if dtype == "float16" and (peak := np.abs(tensor).max(initial=0)) > np.finfo(np.float16).max:
             message = f'{name} reaches {peak:.6g}, and float16 ends at 65504. Use "dtype": "bfloat16" or "float32".'
             raise RequestError("invalid_value", message, "dtype")
+    if dtype == "bfloat16":
+        return {name: _bfloat16_bits(tensor) for name, tensor in tensors.items()}
     # A view is copied, or it would keep its whole batch in memory.
-    return {name: t.astype(DTYPES[dtype], order="C", copy=t.base is not None) for name, t in tensors.items()}
+    return {name: t.astype(dtype, order="C", copy=t.base is not None) for name, t in tensors.items()}
+
+
+def _bfloat16_bits(tensor: Floats) -> NDArray[np.uint16]:
+    """The upper half of each float32, rounded to even. ml_dtypes has the type, but takes a second to import."""
+    bits = tensor.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16, order="C")

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from t5serve.engine.bias import Bias
-from t5serve.engine.dtypes import DTYPES
 from t5serve.engine.generation import Decoder, Generation
 from t5serve.engine.inference import Task
 from t5serve.engine.inputs import Inputs
@@ -97,7 +96,7 @@ def _value_size(request: InternalsRequest, binary: bool) -> int:
     if not binary and request.dtype != "float32":
         message = f"dtype {request.dtype} needs the binary form. Send Accept: application/x-safetensors."
         raise RequestError("invalid_value", message, "dtype")
-    return DTYPES[request.dtype].itemsize if binary else JSON_BYTES_PER_VALUE
+    return (4 if request.dtype == "float32" else 2) if binary else JSON_BYTES_PER_VALUE
 
 
 def _first_pooled_row(model: Model, request: EncodeRequest, inputs: list[Tokens]) -> int:

@@ -19,7 +19,7 @@ SAFETENSORS = "application/x-safetensors"
 # orjson holds the GIL, so a large reply is written in pieces of this many values, a few milliseconds each.
 PIECE_VALUES = 65536
 CHUNK_BYTES = 2**18
-TYPE_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32"}
+TYPE_NAMES = {"float32": "F32", "float16": "F16", "uint16": "BF16", "int32": "I32"}  # numpy has no bfloat16
 
 
 def wants_binary(accept: str) -> bool:
