@@ -18,8 +18,8 @@ from benchmarks.libraries import Library, installed_libraries, matrix_product_ra
 from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.servers import Run, Server
 from benchmarks.workloads import Workload, make_workloads
-from t5serve.runtime.manifest import Architecture, Precision
-from t5serve.source import DEFAULT_MODEL
+from t5serve.bundle.manifest import Architecture, Precision
+from t5serve.bundle.source import DEFAULT_MODEL
 
 TOLERANCE = 1e-4
 

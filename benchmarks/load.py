@@ -17,7 +17,7 @@ from benchmarks.corpus import Corpus, load_corpus
 from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload
-from t5serve.source import DEFAULT_MODEL
+from t5serve.bundle.source import DEFAULT_MODEL
 
 OVERLOAD = 5
 OPTIONS: list[dict[str, Any]] = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from benchmarks.corpus import Corpus
-from t5serve.runtime.manifest import Manifest
+from t5serve.bundle.manifest import Manifest
 
 Output = Literal["embedding", "encoding", "attentions", "target_ids"]
 

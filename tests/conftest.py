@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
+import t5serve.bundle
 import t5serve.runtime
 import t5serve_export
-from t5serve.source import ExportJob, Source
-from t5serve.store import cache_key
+from t5serve.bundle.cache import cache_key
+from t5serve.bundle.source import ExportJob, Source
 from t5serve_export.__main__ import run as run_export
-from tests import checkpoints
-from tests.serving import in_process, live
+from tests.support import checkpoints
+from tests.support.serving import in_process, live
 
 for name in [name for name in os.environ if name.startswith("T5SERVE_")]:
     del os.environ[name]
@@ -20,7 +21,7 @@ for name in [name for name in os.environ if name.startswith("T5SERVE_")]:
 @pytest.fixture(scope="session")
 def bundle_of(request):
     """Export a checkpoint. Bundles are kept between runs until the code that writes them changes."""
-    packages = [Path(package.__file__).parent for package in (t5serve_export, t5serve.runtime)]
+    packages = [Path(package.__file__).parent for package in (t5serve_export, t5serve.bundle, t5serve.runtime)]
     inputs = [path for package in packages for path in sorted(package.rglob("*.py"))]
     inputs.append(request.config.rootpath / "constraints.txt")
     version = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""The exporter's process: `python -m t5serve_export JOB`, where JOB is a `t5serve.source.ExportJob` as JSON."""
+"""The exporter's process: `python -m t5serve_export JOB`, where JOB is a `t5serve.bundle.source.ExportJob` as JSON."""
 
 import logging
 import os
@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+from t5serve.bundle.folder import is_bundle
+from t5serve.bundle.source import ExportJob
 from t5serve.errors import SetupError
-from t5serve.runtime.bundle import is_bundle
-from t5serve.source import ExportJob
 from t5serve_export.staging import check_replaceable, exclusive, staged
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -29,7 +29,7 @@ def step(title: str) -> Iterator[None]:
 
 
 def run(job: ExportJob) -> None:
-    from t5serve_export.checkpoint import fetch_checkpoint
+    from t5serve_export.checkpoint.finding import fetch_checkpoint
 
     output = job.output.resolve()
     check_replaceable(output)

@@ -9,24 +9,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from t5serve.bundle import folder as bundle
+from t5serve.bundle.manifest import Manifest, Precision
+from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
-from t5serve.runtime import bundle
 from t5serve.runtime.graph import Text
-from t5serve.runtime.manifest import Manifest, Precision
 from t5serve.runtime.session import Session
-from t5serve.source import Source
-from t5serve_export.checkpoint import Checkpoint
-from t5serve_export.decoder import Decoder
-from t5serve_export.half import halve
-from t5serve_export.int8 import quantize
-from t5serve_export.reference import run_decoder_reference, run_reference, token_ids
-from t5serve_export.samples import CALIBRATION
-from t5serve_export.smoothing import smooth
-from t5serve_export.tokenizer import describe_tokenizer, load_reference_tokenizer, save_tokenizer
-from t5serve_export.torch_session import TorchSession
-from t5serve_export.trace import save, trace_decoder, trace_encoder
-from t5serve_export.verify import make_probe, verify, verify_decoder
-from t5serve_export.weights import build, load_encoder, read_tensors, save_bias, save_tensors
+from t5serve_export.checkpoint.finding import Checkpoint
+from t5serve_export.checkpoint.tokenizer import describe_tokenizer, load_reference_tokenizer, save_tokenizer
+from t5serve_export.checkpoint.weights import build, load_encoder, read_tensors, save_bias, save_tensors
+from t5serve_export.graph.trace import save, trace_decoder, trace_encoder
+from t5serve_export.model.decoder import Decoder
+from t5serve_export.precision.half import halve
+from t5serve_export.precision.int8 import quantize
+from t5serve_export.precision.smoothing import smooth
+from t5serve_export.verify.check import make_probe, verify, verify_decoder
+from t5serve_export.verify.reference import run_decoder_reference, run_reference, token_ids
+from t5serve_export.verify.samples import CALIBRATION
+from t5serve_export.verify.torch_session import TorchSession
 
 Step = Callable[[str], AbstractContextManager[object]]
 
@@ -47,6 +47,7 @@ def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Ste
         stand_in = _write_encoder(checkpoint, tokenizer, source.precision, folder)
     with step("Checking it against transformers"):
         manifest = Manifest(
+            format_version=bundle.FORMAT_VERSION,
             model=source.name,
             revision=checkpoint.revision,
             requested_revision=source.revision,

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from t5serve.bundle.folder import FILES, is_bundle
 from t5serve.errors import SetupError
-from t5serve.runtime.bundle import FILES, is_bundle
 
 
 @contextmanager

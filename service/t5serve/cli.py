@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import click
 from pydantic import BaseModel, ByteSize, ValidationError
 
-from t5serve import store
+from t5serve.bundle import cache
+from t5serve.bundle.source import ExportJob, Source
 from t5serve.errors import SetupError
 from t5serve.settings import ExportSettings, Settings
-from t5serve.source import ExportJob, Source
 
 Options = TypeVar("Options", bound=BaseModel)
 
@@ -74,9 +74,9 @@ def export(output: Path | None, **values: Any) -> None:
     """
     settings = parse(ExportSettings, values)
     if output is None:
-        click.echo(store.find_bundle(settings.part(Source), settings.cache_dir).folder)
+        click.echo(cache.find_bundle(settings.part(Source), settings.cache_dir).folder)
     else:
-        store.export(ExportJob(source=settings.part(Source), output=output.expanduser(), replace=True))
+        cache.export(ExportJob(source=settings.part(Source), output=output.expanduser(), replace=True))
 
 
 def main() -> None:

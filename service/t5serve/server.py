@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import uvicorn
 from fastapi import FastAPI
 
+from t5serve.bundle.cache import find_bundle
+from t5serve.bundle.source import Source
 from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
 from t5serve.errors import SetupError
@@ -18,8 +20,6 @@ from t5serve.runtime.probe import check_probe
 from t5serve.runtime.provider import check_device
 from t5serve.runtime.session import Session
 from t5serve.settings import Settings
-from t5serve.source import Source
-from t5serve.store import find_bundle
 
 log = logging.getLogger("t5serve")
 

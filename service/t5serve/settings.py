@@ -8,9 +8,9 @@ from platformdirs import user_cache_path
 from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from t5serve.bundle.source import Source
 from t5serve.engine.limits import Limits
 from t5serve.logs import LogFormat
-from t5serve.source import Source
 
 Part = TypeVar("Part", bound=BaseModel)
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from t5serve.engine.batcher import Batcher, Job
-from t5serve.engine.bias import describe_bias, load_biases
-from t5serve.engine.generation import Decoder
+from t5serve.bundle.folder import Bundle
 from t5serve.engine.inference import Fields, Task, infer
-from t5serve.engine.inputs import Inputs
 from t5serve.engine.limits import JSON_BYTES_PER_VALUE, Limits
 from t5serve.engine.metrics import Metrics
+from t5serve.engine.outputs.bias import describe_bias, load_biases
+from t5serve.engine.outputs.pooling import Pooler
 from t5serve.engine.planning import Model, Plan, plan_decode, plan_encode
-from t5serve.engine.pooling import Pooler
+from t5serve.engine.queue.batcher import Batcher, Job
 from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest, TokenizeRequest, as_list
-from t5serve.engine.tokenizer import Tokenizer
-from t5serve.runtime.bundle import Bundle
+from t5serve.engine.tasks.decode import Decoder
+from t5serve.engine.text.reader import Inputs
+from t5serve.engine.text.tokenizer import Tokenizer
 from t5serve.runtime.session import Runner
 
 # Is told how many bytes a reply will take before they are used, and may refuse by raising.

@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from functools import partial
 
-from t5serve.engine.bias import Bias
-from t5serve.engine.generation import Decoder, Generation
+from t5serve.bundle.manifest import Architecture
 from t5serve.engine.inference import Task
-from t5serve.engine.inputs import Inputs
-from t5serve.engine.internals import Internals
 from t5serve.engine.limits import JSON_BYTES_PER_VALUE, Limits
-from t5serve.engine.outputs import Outputs
-from t5serve.engine.pooling import Pooler
+from t5serve.engine.outputs.attention import Internals
+from t5serve.engine.outputs.bias import Bias
+from t5serve.engine.outputs.pooling import Pooler
 from t5serve.engine.requests import DecodeRequest, EncodeRequest, InternalsRequest, as_list
-from t5serve.engine.spans import span_rows, spans_by_text
-from t5serve.engine.tokenizer import Tokenizer, Tokens, TooLong
+from t5serve.engine.tasks.decode import Decoder, Generation
+from t5serve.engine.tasks.encode import Outputs
+from t5serve.engine.text.reader import Inputs
+from t5serve.engine.text.spans import span_rows, spans_by_text
+from t5serve.engine.text.tokenizer import Tokenizer, Tokens, TooLong
 from t5serve.errors import RequestError, brief
 from t5serve.runtime.graph import Text
-from t5serve.runtime.manifest import Architecture
 
 DEFAULT_NEW_TOKENS = 64
 REMEDY = "Send fewer or shorter texts, select fewer layers and heads"

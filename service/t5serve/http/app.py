@@ -11,14 +11,14 @@ from starlette.routing import Route
 
 from t5serve.engine.engine import Engine
 from t5serve.http import openapi
-from t5serve.http.auth import RequireKey
-from t5serve.http.budget import Budget
 from t5serve.http.errors import add_error_handlers
-from t5serve.http.model_routes import add_model_routes
-from t5serve.http.observing import Observe
-from t5serve.http.openai_routes import add_openai_routes
-from t5serve.http.pages import add_pages
-from t5serve.http.status_routes import add_status_routes
+from t5serve.http.middleware.auth import RequireKey
+from t5serve.http.middleware.budget import Budget
+from t5serve.http.middleware.observing import Observe
+from t5serve.http.routes.model import add_model_routes
+from t5serve.http.routes.openai import add_openai_routes
+from t5serve.http.routes.pages import add_pages
+from t5serve.http.routes.status import add_status_routes
 
 
 class DirectRoute(APIRoute):

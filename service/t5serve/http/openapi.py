@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from t5serve.http.auth import is_open
+from t5serve.http.middleware.auth import is_open
 from t5serve.http.schemas import ErrorReply
 from t5serve.http.writing import JSON, SAFETENSORS
 

@@ -12,7 +12,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
 from t5serve.errors import RequestError, brief
-from t5serve.http.budget import STALL_SECONDS
+from t5serve.http.middleware.budget import STALL_SECONDS
 
 Model = TypeVar("Model", bound=BaseModel)
 

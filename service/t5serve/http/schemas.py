@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from t5serve.bundle.manifest import Positions, Precision, Verification
 from t5serve.errors import Code
-from t5serve.runtime.manifest import Positions, Precision, Verification
 
 Matrix = list[list[float]]
 

@@ -11,7 +11,7 @@ from fastapi import Response
 from numpy.typing import NDArray
 from starlette.types import Receive, Scope, Send
 
-from t5serve.http.budget import STALL_SECONDS
+from t5serve.http.middleware.budget import STALL_SECONDS
 
 JSON = "application/json"
 SAFETENSORS = "application/x-safetensors"

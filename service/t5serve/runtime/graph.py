@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.layout import Tiling, lay_out
-from t5serve.runtime.manifest import Architecture
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from t5serve.bundle.manifest import Probe
 from t5serve.errors import SetupError
 from t5serve.runtime.graph import Text
-from t5serve.runtime.manifest import Probe
 from t5serve.runtime.session import Runner
 
 

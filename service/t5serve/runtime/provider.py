@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnxruntime
 
+from t5serve.bundle.manifest import Precision
 from t5serve.errors import SetupError
-from t5serve.runtime.manifest import Precision
 
 log = logging.getLogger("t5serve")
 

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 import onnxruntime
 
+from t5serve.bundle.folder import DECODER_GRAPH, GRAPH, Bundle
 from t5serve.runtime import device as devices
-from t5serve.runtime.bundle import DECODER_GRAPH, GRAPH, Bundle
 from t5serve.runtime.graph import CACHED, Floats, Integers, Text, make_inputs, past_input
 from t5serve.runtime.provider import CUDA_PROVIDER, open_graph
 

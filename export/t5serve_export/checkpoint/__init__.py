@@ -1,0 +1,1 @@
+"""Find and read a checkpoint's config, weights and tokenizer."""

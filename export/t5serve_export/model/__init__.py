@@ -1,0 +1,1 @@
+"""The model, in torch. Read `attention.py` first."""

@@ -1,0 +1,1 @@
+"""How each precision stores its weights."""

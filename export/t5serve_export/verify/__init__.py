@@ -1,0 +1,1 @@
+"""Check a new bundle against the reference libraries."""

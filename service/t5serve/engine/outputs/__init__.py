@@ -1,0 +1,1 @@
+"""From what the graph returns to the tensors that were asked for."""

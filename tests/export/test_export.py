@@ -1,0 +1,117 @@
+"""`t5serve export`, the cache, and what either leaves on disk."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+import safetensors.torch
+import torch
+
+from t5serve.bundle.cache import cache_key
+from t5serve.bundle.folder import Bundle
+from t5serve.bundle.source import Source
+from t5serve.errors import SetupError
+from t5serve.runtime.session import Session
+from t5serve_export.checkpoint.finding import fetch_checkpoint
+from t5serve_export.checkpoint.tokenizer import load_reference_tokenizer
+from t5serve_export.checkpoint.weights import build, read_tensors
+from t5serve_export.model.encoder import Encoder
+from t5serve_export.verify.check import verify
+from t5serve_export.verify.reference import run_reference
+from tests.support.checkpoints import T5_SMALL, save_t5
+from tests.support.serving import T5SERVE, encode, live, refusal, wait_until
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if not path.name.endswith(".lock"))
+
+
+def test_two_exports_at_once_give_one_whole_movable_bundle(tiny_checkpoint, tmp_path):
+    checkpoint, output = shutil.copytree(tiny_checkpoint, tmp_path / "tiny"), tmp_path / "out dir" / "bundle"
+    processes = [subprocess.Popen([*T5SERVE, "export", checkpoint, "--output", output]) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert visible(output.parent) == ["bundle"]
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in output.iterdir())
+
+    shutil.rmtree(checkpoint)
+    with live(output.rename(tmp_path / "moved")) as server:
+        assert encode(server.client, text="Hello", pooling="mean")[0]["embedding"].shape == (32,)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_export_leaves_the_existing_bundle_alone(tiny_checkpoint, tiny_bundle, tmp_path, how):
+    output = shutil.copytree(tiny_bundle, tmp_path / "bundle")
+    with subprocess.Popen([*T5SERVE, "export", tiny_checkpoint, "-o", output], start_new_session=True) as process:
+        wait_until((tmp_path / ".bundle.partial" / "tokenizer.json").exists)
+        os.killpg(process.pid, how) if how == signal.SIGKILL else process.terminate()
+    assert process.returncode != 0
+    assert Bundle.open(output).manifest == Bundle.open(tiny_bundle).manifest
+    if how == signal.SIGTERM:
+        wait_until(lambda: visible(tmp_path) == ["bundle"])
+
+
+def test_an_export_replaces_nothing_but_a_bundle(tiny_checkpoint, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "notes.txt" in refusal("export", tiny_checkpoint, "--output", tmp_path)
+    assert visible(tmp_path) == ["notes.txt"]
+
+
+def test_a_cached_model_starts_with_no_network_and_no_torch(bundle_of):
+    cache = bundle_of(T5_SMALL).parent
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
+    with live("--cache-dir", cache, env=environment) as server:
+        assert server.client.post("/encode", json={"text": "Hello"}).json()["model"] == T5_SMALL
+        imported = {line.rpartition("|")[2].strip() for line in server.log.read_text().splitlines()}
+    assert "onnxruntime" in imported
+    assert not imported & {"torch", "transformers", "huggingface_hub"}
+
+
+def test_the_cache_key_follows_content_revision_and_options(tmp_path):
+    folder = save_t5(tmp_path / "model")
+    before = cache_key(Source(model=str(folder)))
+    assert cache_key(Source(model=f"{folder}/")) == before
+    save_t5(folder, seed=1)
+    sources = [Source(model=str(folder)), Source(), Source(revision="v2"), Source(precision="int8")]
+    assert len({before, *map(cache_key, sources)}) == 5
+
+
+def test_the_check_catches_a_bundle_that_differs_from_its_checkpoint(tiny_bundle, tiny_checkpoint, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "changed")
+    tensors = safetensors.torch.load_file(tiny_checkpoint / "model.safetensors")
+    tensors["encoder.final_layer_norm.weight"] *= 1.001  # invisible to a cosine
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    checkpoint = fetch_checkpoint(Source(model=str(folder)))
+    expected = run_reference(checkpoint, load_reference_tokenizer(checkpoint))
+    bundle = Bundle.open(tiny_bundle)
+    with pytest.raises(SetupError, match="differs from transformers"):
+        verify(bundle, Session(bundle, "cpu"), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors: tensors.pop("encoder.final_layer_norm.weight"), "lacks 1"),
+        (lambda tensors: tensors.update({"encoder.adapter.weight": torch.ones(1)}), "encoder.adapter.weight"),
+        (lambda tensors: tensors.update({"shared.weight": torch.ones(3, 3)}), "has the shape"),
+    ],
+)
+def test_a_missing_or_unexpected_tensor_stops_the_export(tiny_checkpoint, change, cause):
+    checkpoint = fetch_checkpoint(Source(model=str(tiny_checkpoint)))
+    tensors = read_tensors(checkpoint.weight_files)
+    change(tensors)
+    with pytest.raises(SetupError, match=cause):
+        build(Encoder, checkpoint.architecture, checkpoint.family.encoder, tensors)
+
+
+@pytest.mark.parametrize("model_type", ["longt5", "t5gemma", "gpt2"])
+def test_another_architecture_is_refused_by_name(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert f"'{model_type}'" in refusal("serve", tmp_path, "--port", 0, "--cache-dir", tmp_path / "cache")
+
+
+def test_an_unknown_model_is_refused_by_name(tmp_path):
+    assert "google-t5/t5-smal" in refusal("serve", "google-t5/t5-smal", "--port", 0, "--cache-dir", tmp_path)
+    assert visible(tmp_path) == []

@@ -1,0 +1,88 @@
+"""`t5serve serve`: its settings, and the ways in which it refuses to start."""
+
+import json
+import os
+import shutil
+import socket
+
+import onnxruntime
+import pytest
+
+from t5serve.runtime.device import usable_cpus
+from t5serve.settings import Settings
+from tests.support.serving import live, refusal
+
+
+def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset(tiny_bundle):
+    variables = {"MODEL": str(tiny_bundle), "MAX_LENGTH": "77", "MAX_INPUTS": "5", "MAX_TEXT_BYTES": ""}
+    environment = os.environ | {f"T5SERVE_{name}": value for name, value in variables.items()}
+    with live("--max-inputs", 9, "--max-body-bytes", "2MiB", env=environment) as server:
+        limits = server.client.get("/info").json()["limits"]
+        assert "Device: " in server.log.read_text()
+    assert (
+        limits.items() >= {"max_length": 77, "max_inputs": 9, "max_text_bytes": 2**20, "max_body_bytes": 2**21}.items()
+    )
+
+
+def test_the_port_that_kubernetes_sets_is_ignored(monkeypatch):
+    monkeypatch.setenv("T5SERVE_PORT", "tcp://10.0.0.7:8000")
+    assert Settings().port == 8000
+
+
+def test_a_bad_setting_is_named_as_it_was_given(tiny_bundle):
+    assert "--max-length cannot be '0'" in refusal("serve", tiny_bundle, "--max-length", 0)
+    assert "T5SERVE_DEVICE cannot be 'gpu'" in refusal("serve", tiny_bundle, env=os.environ | {"T5SERVE_DEVICE": "gpu"})
+
+
+def test_a_port_in_use(tiny_bundle):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in refusal("serve", tiny_bundle, "--port", port)
+
+
+@pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="CUDA may work here")
+def test_cuda_without_a_gpu(tiny_bundle):
+    assert "no CUDA provider" in refusal("serve", tiny_bundle, "--device", "cuda", "--port", 0)
+
+
+def test_an_option_that_contradicts_the_bundle(tiny_bundle):
+    assert "--subfolder x contradicts" in refusal("serve", tiny_bundle, "--subfolder", "x", "--port", 0)
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("encoder.weights", flip_a_byte, "encoder.weights does not match its checksum"),
+        ("tokenizer.json", os.remove, "tokenizer.json is missing"),
+        ("t5serve.json", os.remove, "t5serve.json is missing"),
+        ("t5serve.json", lambda path: os.truncate(path, 50), "t5serve.json is not valid"),
+        ("t5serve.json", lambda path: path.write_text(json.dumps({"format_version": 99})), "Upgrade t5serve"),
+    ],
+)
+def test_a_damaged_bundle(tiny_bundle, tmp_path, name, damage, cause):
+    bundle = shutil.copytree(tiny_bundle, tmp_path / "bundle")
+    damage(bundle / name)
+    assert cause in refusal("serve", bundle, "--port", 0)
+
+
+@pytest.mark.parametrize(
+    ("files", "capped"),
+    [
+        ({"cpu.max": "50000 100000\n"}, True),
+        ({"cpu.max": "max 100000\n"}, False),
+        ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, False),
+    ],
+)
+def test_threads_honour_a_containers_quota(tmp_path, files, capped):
+    unlimited = usable_cpus(tmp_path)
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert usable_cpus(tmp_path) == (1 if capped else unlimited)
