@@ -5,11 +5,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from t5serve.bundle.cache import find_bundle
 from t5serve.bundle.folder import Bundle
 from t5serve.bundle.manifest import Precision
-from t5serve.settings import Cache
 from t5serve.bundle.source import Source
-from t5serve.bundle.cache import find_bundle
+from t5serve.settings import Cache
 
 
 def checkpoint_of(model: str) -> Path:

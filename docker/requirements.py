@@ -1,35 +1,35 @@
-"""Write what each image installs: `python docker/requirements.py FOLDER`, from the repository's root.
-
-pyproject.toml lists the server's dependencies and then, under a comment, the exporter's. The serving images take
-only the first part.
-"""
+"""Write what each image installs: `python docker/requirements.py FOLDER`, from the repository's root."""
 
 import re
 import sys
 import tomllib
 from pathlib import Path
 
-EXPORTER_HEADING = "# The exporter"
+ONNXRUNTIME = re.compile(r"^onnxruntime(?![\w-])", re.MULTILINE)
 
 
-def dependencies(pyproject: str) -> list[str]:
-    return list(tomllib.loads(pyproject)["project"]["dependencies"])
+def package_name(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
+
+
+def write_lists(folder: Path, packages: str, constraints: str) -> None:
+    folder.mkdir(parents=True)
+    (folder / "packages.txt").write_text(packages + "\n")
+    (folder / "constraints.txt").write_text(constraints)
 
 
 def main(output: Path) -> None:
-    pyproject, pins = Path("pyproject.toml").read_text(), Path("constraints.txt").read_text()
-    server = "\n".join(dependencies(pyproject[: pyproject.index(EXPORTER_HEADING)] + "]"))
+    pyproject = tomllib.loads(Path("pyproject.toml").read_text())
+    constraints = Path("constraints.txt").read_text()
+    requirements = pyproject["project"]["dependencies"]
+    export_only = pyproject["tool"]["t5serve"]["export-only"]
+    server = "\n".join(line for line in requirements if package_name(line) not in export_only)
+
+    write_lists(output / "export", "\n".join(requirements), constraints)
+    write_lists(output / "cpu", server, constraints)
     # onnxruntime and onnxruntime-gpu install the same files, so an image may have only one.
-    onnxruntime = re.compile(r"^onnxruntime(?![\w-])", re.MULTILINE)
-    images = {
-        "export": ("\n".join(dependencies(pyproject)), pins),
-        "cpu": (server, pins),
-        "cuda": (onnxruntime.sub("onnxruntime-gpu[cuda,cudnn]", server), onnxruntime.sub("onnxruntime-gpu", pins)),
-    }
-    for image, (packages, constraints) in images.items():
-        (output / image).mkdir(parents=True)
-        (output / image / "packages.txt").write_text(packages + "\n")
-        (output / image / "constraints.txt").write_text(constraints)
+    cuda_server = ONNXRUNTIME.sub("onnxruntime-gpu[cuda,cudnn]", server)
+    write_lists(output / "cuda", cuda_server, ONNXRUNTIME.sub("onnxruntime-gpu", constraints))
 
 
 if __name__ == "__main__":
