@@ -26,6 +26,21 @@ class SetupError(Exception):
     """A command cannot go on. The command line prints the message and exits."""
 
 
+class Error(Exception):
+    """A request was refused. `param` names the option at fault, and `index` the input.
+
+    A message about one input starts with "Input" and its index.
+    """
+
+    def __init__(
+        self, message: str, code: str | None = None, param: str | None = None, index: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.param = param
+        self.index = index
+
+
 class RequestError(Exception):
     """One request fails. The message gives the cause, the limit and the remedy; `param` names the field."""
 
