@@ -4,44 +4,15 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
-from pydantic import BaseModel, ByteSize, ValidationError
 
 from t5serve.bundle import cache
 from t5serve.bundle.source import ExportJob, Source
 from t5serve.errors import SetupError
+from t5serve.flags import flags, parse
 from t5serve.settings import ExportSettings, Settings
-
-Options = TypeVar("Options", bound=BaseModel)
-
-
-def flags(options: type[BaseModel]) -> list[click.Parameter]:
-    """A flag for each field. pydantic parses the values, so that flags and variables accept the same."""
-    made: list[click.Parameter] = []
-    for name, field in options.model_fields.items():
-        flag = name.replace("_", "-")
-        if field.annotation is bool:
-            made.append(click.Option([f"--{flag}/--no-{flag}"], default=None, help=field.description))
-        elif name != "model":
-            default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
-            shown = "" if default is None else f"  [default: {default}]"
-            metavar = name.rpartition("_")[2].upper()
-            made.append(click.Option([f"--{flag}"], metavar=metavar, help=f"{field.description}{shown}"))
-    return made
-
-
-def parse(options: type[Options], values: dict[str, Any]) -> Options:
-    given = {name: value for name, value in values.items() if value is not None}
-    try:
-        return options(**given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        origin = f"--{name.replace('_', '-')}" if name in given else f"T5SERVE_{name.upper()}"
-        cause = first["msg"].removeprefix("Value error, ")
-        raise SetupError(f"{origin} cannot be {first['input']!r}. {cause}.") from None
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

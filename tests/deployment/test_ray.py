@@ -1,16 +1,9 @@
-"""The Ray Serve application, on a real local Ray.
+"""The Ray Serve application, on a real local Ray."""
 
-Ray probes the network for a cloud, so it only ever starts in a network namespace that has nothing but loopback.
-"""
-
-import fcntl
 import gc
 import os
 import re
-import shutil
 import signal
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -34,14 +27,13 @@ from t5serve.engine.engine import Engine
 from t5serve.ray_serve import build, within_share
 from t5serve.settings import Settings
 from tests.support import checkpoints
+from tests.support.namespace import UNSHARE, need_namespace, raise_loopback
 from tests.support.serving import encode, error_of, wait_until
 
 CONFIG = Path(__file__).parents[2] / "ray-serve.yaml"
 KEY = {"Authorization": "Bearer sesame"}
 ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "T5SERVE_API_KEY": "sesame"}
 NUM_CALLERS = 4
-# With its own process ids too, so that none of Ray's processes outlives the test.
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
 def test_the_config_is_valid_and_names_the_application():
@@ -72,8 +64,7 @@ def test_a_replica_keeps_to_its_share(options, resources, device, threads):
 
 @pytest.mark.ray
 def test_replicas_scale_up_and_are_replaced_with_no_answer_wrong(tiny, tiny_bundle, tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
-        pytest.skip("Ray needs a network namespace of its own, and unshare cannot make one here")
+    need_namespace()
     texts = [checkpoints.prose(3 + index, seed=index) for index in range(4 * NUM_CALLERS)]
     expected = {text: encode(tiny, text=text)[0]["encoding"] for text in texts}
     np.savez(tmp_path / "expected.npz", **expected)
@@ -92,13 +83,6 @@ def test_replicas_scale_up_and_are_replaced_with_no_answer_wrong(tiny, tiny_bund
 
 
 # The rest runs inside the namespace.
-
-
-def raise_loopback():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "this must run in a namespace of its own"
-    siocsifflags, iff_up = 0x8914, 1
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))
 
 
 def write_config(path, bundle):
