@@ -17,8 +17,7 @@ from t5serve.errors import SetupError
 from t5serve.runtime.session import Session
 from t5serve_export.checkpoint.finding import fetch_checkpoint
 from t5serve_export.checkpoint.tokenizer import load_reference_tokenizer
-from t5serve_export.checkpoint.weights import build, read_tensors
-from t5serve_export.model.encoder import Encoder
+from t5serve_export.checkpoint.weights import stack_weights
 from t5serve_export.verify.check import verify
 from t5serve_export.verify.reference import run_reference
 from tests.support.checkpoints import T5_SMALL, save_t5
@@ -98,12 +97,13 @@ def test_the_check_catches_a_bundle_that_differs_from_its_checkpoint(tiny_bundle
         (lambda tensors: tensors.update({"shared.weight": torch.ones(3, 3)}), "has the shape"),
     ],
 )
-def test_a_missing_or_unexpected_tensor_stops_the_export(tiny_checkpoint, change, cause):
-    checkpoint = fetch_checkpoint(Source(model=str(tiny_checkpoint)))
-    tensors = read_tensors(checkpoint.weight_files)
+def test_a_missing_or_unexpected_tensor_stops_the_export(tiny_checkpoint, tmp_path, change, cause):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "changed")
+    tensors = safetensors.torch.load_file(tiny_checkpoint / "model.safetensors")
     change(tensors)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(SetupError, match=cause):
-        build(Encoder, checkpoint.architecture, checkpoint.family.encoder, tensors)
+        stack_weights(fetch_checkpoint(Source(model=str(folder))), "encoder")
 
 
 @pytest.mark.parametrize("model_type", ["longt5", "t5gemma", "gpt2"])

@@ -7,8 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.torch
-import sentencepiece
-import tokenizers
 import torch
 import transformers as hf
 from hypothesis import given, settings
@@ -17,56 +15,10 @@ from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.finding import fetch_checkpoint
 from t5serve_export.checkpoint.weights import read_tensors
-from tests.support.checkpoints import SIZES, prose, save_t5, seeded, train_spiece
+from tests.support.checkpoints import prose, save_byt5, save_codet5, save_mt5, save_prot_t5, save_t5, save_umt5
 from tests.support.reference import assert_close, plain_reference
 from tests.support.serving import encode, error_of, in_process
 from tests.support.texts import TEXTS
-
-GATED = SIZES | {"feed_forward_proj": "gated-gelu"}
-
-
-def mt5(folder):
-    """16-bit, with only spiece.model."""
-    train_spiece(folder)
-    seeded(hf.MT5ForConditionalGeneration, hf.MT5Config(**GATED)).bfloat16().save_pretrained(folder)
-
-
-def umt5(folder):
-    """In shards, with byte fallback and its own unknown id."""
-    train_spiece(folder, vocab_size=320, byte_fallback=True, bos_id=2, unk_id=3)
-    pieces = sentencepiece.SentencePieceProcessor(str(folder / "spiece.model"))
-    scored = [(pieces.id_to_piece(id_), pieces.get_score(id_)) for id_ in range(len(pieces))]
-    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(scored, 3, byte_fallback=True))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    backend.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    backend.enable_truncation(5)  # as some published files have it
-    special = {"unk_token": "<unk>", "eos_token": "</s>", "pad_token": "<pad>"}
-    hf.TokenizersBackend(tokenizer_object=backend, **special).save_pretrained(folder)
-    config = hf.UMT5Config(**GATED, num_decoder_layers=3)
-    seeded(hf.UMT5ForConditionalGeneration, config).save_pretrained(folder, max_shard_size="20KB")
-
-
-def byt5(folder):
-    hf.ByT5Tokenizer().save_pretrained(folder)
-    seeded(hf.T5ForConditionalGeneration, hf.T5Config(**GATED, num_decoder_layers=1)).save_pretrained(folder)
-
-
-def codet5(folder):
-    """RoBERTa's tokenizer, as vocab.json and merges.txt."""
-    bpe = tokenizers.ByteLevelBPETokenizer()
-    special = ["<pad>", "<s>", "</s>", "<unk>", "<mask>"]
-    bpe.train_from_iterator([prose(500)], vocab_size=350, special_tokens=special, show_progress=False)
-    seeded(hf.T5ForConditionalGeneration, hf.T5Config(**SIZES)).save_pretrained(folder)
-    bpe.save_model(str(folder))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "RobertaTokenizer"}))
-
-
-def prot_t5(folder):
-    """Only an encoder, in a 16-bit .bin, with a BPE spiece.model and other bucket sizes."""
-    train_spiece(folder, model_type="bpe")
-    config = hf.T5Config(**SIZES, relative_attention_num_buckets=16, relative_attention_max_distance=40)
-    config.save_pretrained(folder)
-    torch.save(seeded(hf.T5EncoderModel, config).half().state_dict(), folder / "pytorch_model.bin")
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +33,7 @@ def checkpoint_of(tmp_path_factory):
     return checkpoint_of
 
 
-@pytest.mark.parametrize("save", [mt5, umt5, byt5, codet5, prot_t5])
+@pytest.mark.parametrize("save", [save_mt5, save_umt5, save_byt5, save_codet5, save_prot_t5])
 @pytest.mark.filterwarnings("ignore:This sequence already has")
 def test_a_family_matches_transformers(bundle_of, checkpoint_of, save):
     folder = checkpoint_of(save)
@@ -106,8 +58,8 @@ def test_a_family_matches_transformers(bundle_of, checkpoint_of, save):
 
 
 def test_umt5_has_a_table_in_each_layer_of_both_stacks(bundle_of, checkpoint_of):
-    model = hf.UMT5ForConditionalGeneration.from_pretrained(checkpoint_of(umt5)).requires_grad_(False)
-    with in_process(bundle_of(checkpoint_of(umt5))) as client:
+    model = hf.UMT5ForConditionalGeneration.from_pretrained(checkpoint_of(save_umt5)).requires_grad_(False)
+    with in_process(bundle_of(checkpoint_of(save_umt5))) as client:
         for stack in ("encoder", "decoder"):
             blocks = getattr(model, stack).block
             expected = torch.cat([blocks[i].layer[0].SelfAttention.compute_bias(9, 9) for i in (-1, 0)])
@@ -118,19 +70,19 @@ def test_umt5_has_a_table_in_each_layer_of_both_stacks(bundle_of, checkpoint_of)
 
 
 def test_each_byte_of_a_character_has_that_characters_offsets(bundle_of, checkpoint_of):
-    with in_process(bundle_of(checkpoint_of(byt5))) as client:
+    with in_process(bundle_of(checkpoint_of(save_byt5))) as client:
         assert encode(client, text="aé世b")[0]["offsets"] == [[0, 1], *[[1, 2]] * 2, *[[2, 3]] * 3, [3, 4], [0, 0]]
 
 
 def test_a_checkpoint_with_no_decoder_says_so(bundle_of, checkpoint_of):
-    with in_process(bundle_of(checkpoint_of(prot_t5))) as client:
+    with in_process(bundle_of(checkpoint_of(save_prot_t5))) as client:
         assert error_of(client.get("/bias?stack=decoder"), 422)["code"] == "unsupported_output"
     with pytest.raises(SetupError, match="of the decoder's tensors"):
-        bundle_of(checkpoint_of(prot_t5), decoder=True)
+        bundle_of(checkpoint_of(save_prot_t5), decoder=True)
 
 
 def test_only_the_shards_that_are_needed_are_read(checkpoint_of):
-    folder = checkpoint_of(umt5)
+    folder = checkpoint_of(save_umt5)
     shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     names = {path.name for path in fetch_checkpoint(Source(model=str(folder))).weight_files}
     assert {shards[name] for name in shards if name.startswith("encoder.")} <= names < set(shards.values())

@@ -1,10 +1,10 @@
-"""Read a checkpoint's tensors into our encoder and decoder, and its bias tables into the bundle."""
+"""A checkpoint's tensors under our model's names, read one at a time."""
 
-import zipfile
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -12,72 +12,109 @@ from t5serve.bundle.manifest import Architecture
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.families.family import StackFormat
 from t5serve_export.checkpoint.finding import Checkpoint
+from t5serve_export.checkpoint.tensor_files import LazyTensor, open_tensors
+from t5serve_export.checkpoint.tensor_files import read_tensors as read_tensors
+from t5serve_export.checkpoint.tensor_files import save_tensors as save_tensors
 from t5serve_export.model.buckets import bucket_lookup
 from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder
 
-Built = TypeVar("Built", Encoder, Decoder)
+StackName = Literal["encoder", "decoder"]
+Shapes = dict[str, tuple[int, ...]]
+
+TOKENS = "embedding.tokens.weight"
+POSITIONS = "embedding.positions.weight"
+SEGMENTS = "embedding.segments.weight"
 
 
-def read_tensors(files: list[Path]) -> dict[str, Tensor]:
-    """All tensors of the files by their own names. They are mapped, so an unused one costs no memory."""
-    tensors: dict[str, Tensor] = {}
-    for file in files:
-        try:
-            if file.suffix == ".safetensors":
-                tensors |= safetensors.torch.load_file(file)
-            else:  # weights_only runs no pickled code. Only the newer format, a zip file, can be mapped.
-                tensors |= torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-        except Exception as error:
-            cause = str(error).partition("\n")[0].partition(". ")[0]
-            raise SetupError(f"Cannot read the weights in {file}: {cause}") from None
-    return tensors
+class StackWeights(Mapping[str, Tensor]):
+    """Looking a tensor up reads it: in float32, or in the 16-bit type that holds its exact value."""
+
+    def __init__(self, tensors: dict[str, LazyTensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors[name].read()
+        if tensor.dtype in (torch.float16, torch.bfloat16):
+            return tensor
+        return tensor.float()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors  # Mapping's own would read the tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """Not safetensors' save_file, which makes a file that only its owner can read."""
-    path.write_bytes(safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}))
+def stack_weights(checkpoint: Checkpoint, stack: StackName) -> Mapping[str, Tensor]:
+    """The `state_dict` of our Encoder or Decoder. Names and shapes are checked here, and no data is read."""
+    stack_format, model = _empty_stack(checkpoint, stack)
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    stored = open_tensors(checkpoint.weight_files)
+
+    tensors, stored_names = {}, {}
+    for stored_name in filter(stack_format.owns, stored):
+        name = stack_format.our_name(stored_name) or stored_name
+        tensors[name] = stored[stored_name]
+        stored_names[name] = stored_name
+    _add_computed(tensors, shapes, model.arch)
+
+    for name, tensor in tensors.items():
+        stored_name = stored_names.get(name, name)
+        if name not in shapes:
+            raise SetupError(f"The checkpoint has a tensor that its config does not explain: {stored_name}.")
+        if tensor.shape != shapes[name]:
+            raise SetupError(
+                f"{stored_name} has the shape {list(tensor.shape)}, but the config implies {list(shapes[name])}."
+            )
+    if missing := sorted(shapes.keys() - tensors.keys()):
+        raise SetupError(f"The checkpoint lacks {len(missing)} of the {stack}'s tensors, such as {missing[0]}.")
+    return StackWeights({name: tensors[name] for name in shapes})
 
 
 def load_encoder(checkpoint: Checkpoint) -> Encoder:
-    return build(Encoder, checkpoint.architecture, checkpoint.family.encoder, read_tensors(checkpoint.weight_files))
+    """The whole encoder in float32, for a model that fits in memory."""
+    encoder: Encoder = _load(checkpoint, "encoder")
+    return encoder
 
 
-def build(kind: type[Built], arch: Architecture, stack_format: StackFormat, tensors: dict[str, Tensor]) -> Built:
+def load_decoder(checkpoint: Checkpoint) -> Decoder:
+    decoder: Decoder = _load(checkpoint, "decoder")
+    return decoder
+
+
+def _load(checkpoint: Checkpoint, stack: StackName) -> Any:
+    _, model = _empty_stack(checkpoint, stack)
+    state = {name: tensor.float() for name, tensor in stack_weights(checkpoint, stack).items()}
+    model.load_state_dict(state, assign=True)
+    return model.requires_grad_(False)
+
+
+def _empty_stack(checkpoint: Checkpoint, stack: StackName) -> tuple[StackFormat, Encoder | Decoder]:
     with torch.device("meta"):
-        stack = kind(arch)
-    shapes = {name: tensor.shape for name, tensor in stack.state_dict().items()}
-    state, origins = {}, {}
-    for name in filter(stack_format.owns, tensors):
-        ours = stack_format.our_name(name) or name
-        state[ours], origins[ours] = tensors[name].float(), name
-    _complete(state, shapes, arch)
-    for ours, tensor in state.items():
-        name = origins.get(ours, ours)
-        if ours not in shapes:
-            raise SetupError(f"The checkpoint has a tensor that config.json does not explain: {name}.")
-        if tensor.shape != shapes[ours]:
-            raise SetupError(
-                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shapes[ours])}."
-            )
-    if missing := sorted(shapes.keys() - state.keys()):
-        what = kind.__name__.lower()
-        raise SetupError(f"The checkpoint lacks {len(missing)} of the {what}'s tensors, such as {missing[0]}.")
-    stack.load_state_dict(state, assign=True)
-    return stack.requires_grad_(False)
+        if stack == "encoder":
+            return checkpoint.family.encoder, Encoder(checkpoint.architecture)
+        assert checkpoint.family.decoder and checkpoint.decoding
+        return checkpoint.family.decoder, Decoder(checkpoint.decoding.architecture)
 
 
-def _complete(state: dict[str, Tensor], shapes: dict[str, torch.Size], arch: Architecture) -> None:
-    """Work out the tensors that checkpoints leave out, or hold in another form."""
-    positions = "embedding.positions.weight"
+def _add_computed(tensors: dict[str, LazyTensor], shapes: Shapes, arch: Architecture) -> None:
+    """Add the tensors that checkpoints leave out, or hold in another form."""
     if arch.positions == "sinusoidal":
-        state.setdefault(positions, sinusoids(arch.num_positions, arch.d_model))
-    if "embedding.segments.weight" in state and positions in state:  # one text is all of the first segment
-        state[positions] = state[positions] + state.pop("embedding.segments.weight")[0]
-    if "head.weight" in shapes and "embedding.tokens.weight" in state:
-        state.setdefault("head.weight", state["embedding.tokens.weight"])
+        waves = partial(sinusoids, arch.num_positions, arch.d_model)
+        tensors.setdefault(POSITIONS, LazyTensor(shapes[POSITIONS], waves))
+    if SEGMENTS in tensors and POSITIONS in tensors and SEGMENTS not in shapes:
+        positions, segments = tensors[POSITIONS], tensors.pop(SEGMENTS)
+        tensors[POSITIONS] = LazyTensor(positions.shape, lambda: positions.read().float() + segments.read()[0])
+    if "head.weight" in shapes and TOKENS in tensors:
+        tensors.setdefault("head.weight", tensors[TOKENS])
     if "head.bias" in shapes:
-        state["head.bias"] = state.get("head.bias", torch.zeros(arch.vocab_size)).flatten()
+        zeros = LazyTensor((1, arch.vocab_size), partial(torch.zeros, 1, arch.vocab_size))
+        row = tensors.get("head.bias", zeros)  # Marian stores it as [1, vocabulary]
+        tensors["head.bias"] = LazyTensor(row.shape[-1:], lambda: row.read().flatten())
 
 
 def sinusoids(num_positions: int, d_model: int) -> Tensor:
@@ -89,11 +126,33 @@ def sinusoids(num_positions: int, d_model: int) -> Tensor:
 
 def save_bias(checkpoint: Checkpoint, path: Path) -> None:
     """The learned tables and the bucket lookup of each stack that has them, even if the decoder is not exported."""
-    arch, tensors = checkpoint.architecture, read_tensors(checkpoint.weight_files)
-    saved: dict[str, Tensor] = {}
-    for stack, stack_format in {"encoder": checkpoint.family.encoder, "decoder": checkpoint.family.decoder}.items():
-        ours = {stack_format.our_name(name): tensor for name, tensor in tensors.items()} if stack_format else {}
-        if tables := [ours[name] for i in range(len(ours)) if (name := f"biases.{i}.weight") in ours]:
+    arch = checkpoint.architecture
+    stored = open_tensors(checkpoint.weight_files)
+    saved = {}
+    for stack, stack_format in (("encoder", checkpoint.family.encoder), ("decoder", checkpoint.family.decoder)):
+        if stack_format and (tables := _read_bias_tables(stored, stack_format)):
             lookup = bucket_lookup(arch.num_buckets, arch.max_distance, bidirectional=stack == "encoder")
-            saved |= {f"{stack}.tables": torch.stack(tables).float(), f"{stack}.lookup": lookup.int()}
+            saved[f"{stack}.tables"] = torch.stack(tables)
+            saved[f"{stack}.lookup"] = lookup.int()
     save_tensors(saved, path)
+
+
+def _read_bias_tables(stored: dict[str, LazyTensor], stack_format: StackFormat) -> list[Tensor]:
+    renamed = {stack_format.our_name(name): tensor for name, tensor in stored.items()}
+    tables: list[Tensor] = []
+    while table := renamed.get(f"biases.{len(tables)}.weight"):
+        tables.append(table.read().float())
+    return tables
+
+
+def build(kind: Any, arch: Architecture, stack_format: StackFormat, tensors: dict[str, Tensor]) -> Any:
+    with torch.device("meta"):
+        model = kind(arch)
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    owned = filter(stack_format.owns, tensors)
+    lazy = {stack_format.our_name(n) or n: LazyTensor(tuple(tensors[n].shape), tensors[n].float) for n in owned}
+    _add_computed(lazy, shapes, arch)
+    if shapes.keys() - lazy.keys():
+        raise SetupError("The checkpoint lacks some of the decoder's tensors.")
+    model.load_state_dict(dict(StackWeights(lazy)), assign=True)
+    return model.requires_grad_(False)

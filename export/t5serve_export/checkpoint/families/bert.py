@@ -16,6 +16,7 @@ class Config(BaseModel):
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     max_position_embeddings: PositiveInt
+    type_vocab_size: PositiveInt = 2
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
@@ -41,6 +42,7 @@ def read(entries: dict[str, Any]) -> Architecture:
         embedding_norm=True,
         positions="learned",
         num_positions=config.max_position_embeddings,
+        num_segments=0 if mpnet else config.type_vocab_size,
         # MPNet fixes these in its code, not in its config.
         pad_position=1 if mpnet else None,
         num_buckets=32 if mpnet else 0,

@@ -1,0 +1,68 @@
+"""Open files of tensors without reading their data, so that a model larger than memory can be exported."""
+
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from t5serve.errors import SetupError
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor whose shape is known. Each call of `read` gets its data anew, and keeps nothing."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def open_tensors(files: list[Path]) -> dict[str, LazyTensor]:
+    """The tensors of all the files, by the names that they have there."""
+    tensors: dict[str, LazyTensor] = {}
+    for file in files:
+        try:
+            if file.suffix == ".safetensors":
+                tensors |= _open_safetensors(file)
+            else:
+                tensors |= _open_pickle(file)
+        except Exception as error:
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise SetupError(f"Cannot read the weights in {file}: {cause}") from None
+    return tensors
+
+
+def read_tensors(files: list[Path]) -> dict[str, Tensor]:
+    return {name: tensor.read() for name, tensor in open_tensors(files).items()}
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Not safetensors' save_file, which makes a file that only its owner can read."""
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    path.write_bytes(safetensors.torch.save(contiguous))
+
+
+def _open_safetensors(file: Path) -> dict[str, LazyTensor]:
+    tensors = {}
+    with safetensors.safe_open(file, "pt") as opened:
+        for name in opened.offset_keys():
+            shape = tuple(opened.get_slice(name).get_shape())
+            tensors[name] = LazyTensor(shape, partial(_read_safetensor, file, name))
+    return tensors
+
+
+def _read_safetensor(file: Path, name: str) -> Tensor:
+    """The file is mapped for this tensor alone, so its pages leave the process with it."""
+    with safetensors.safe_open(file, "pt") as opened:
+        tensor: Tensor = opened.get_tensor(name)
+    return tensor
+
+
+def _open_pickle(file: Path) -> dict[str, LazyTensor]:
+    """weights_only runs no pickled code. Only the format since torch 1.6, a zip file, can be mapped."""
+    state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    return {name: LazyTensor(tuple(tensor.shape), tensor.clone) for name, tensor in state.items()}
