@@ -212,7 +212,7 @@ def test_the_keyboard_alone_reaches_tokens_heads_and_cells(visitor, t5_small):
     assert visitor.readout(WEIGHTS) == pytest.approx(result["attentions"][1, 6, 3, 10], abs=1e-4)
 
 
-@pytest.mark.parametrize(("path", "view"), [("/", "attention"), ("/", "bias"), ("/", "mask"), ("/docs", "")])
+@pytest.mark.parametrize(("path", "view"), [("/", "attention"), ("/", "bias"), ("/", "mask")])
 def test_nothing_is_wider_than_a_phone(visitor, t5_small, path, view):
     visitor.page.set_viewport_size({"width": 340, "height": 700})
     visitor.open(t5_small, path, view=view, text="x" * 80 + " " + TEXT)

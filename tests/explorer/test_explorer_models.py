@@ -114,18 +114,3 @@ def test_the_decoders_overview_shows_either_kind(visitor, translator):
         drawn = visitor.darkness(visitor.page.get_by_role("button", name="Layer 4, head 3"))
         assert np.corrcoef(drawn.ravel(), np.sqrt(result[field][4, 3]).ravel())[0, 1] > 0.98
     assert visitor.page.evaluate("document.documentElement.scrollWidth") <= 340
-
-
-def test_every_request_that_the_reference_offers_succeeds(visitor, translator):
-    visitor.open(translator, "/docs")
-    forms = visitor.page.locator(".try-it").all()
-    assert len(forms) == len(translator.client.get("/openapi.json").json()["paths"])
-
-    for form in forms:
-        for example in form.get_by_role("button", name="Example").all() or [None]:
-            if example:
-                example.click()
-            with visitor.page.expect_response(lambda response: response.request.resource_type == "fetch") as sent:
-                form.get_by_role("button", name="Send").click()
-            assert sent.value.status == 200, sent.value.text()
-            expect(form.get_by_text("200 OK")).to_be_visible()

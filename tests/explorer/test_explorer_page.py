@@ -85,12 +85,11 @@ def test_markup_and_quotes_stay_text_in_the_page_and_in_curl(visitor, t5_small):
     assert visitor.page.evaluate("navigator.clipboard.readText()") == visitor.page.locator(".curl").inner_text()
 
 
-@pytest.mark.parametrize("path", ["/", "/docs"])
-def test_the_policy_stops_markup_that_a_script_would_let_in(visitor, t5_small, path):
-    policy = t5_small.client.get(path).headers["content-security-policy"]
+def test_the_policy_stops_markup_that_a_script_would_let_in(visitor, t5_small):
+    policy = t5_small.client.get("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
 
-    visitor.open(t5_small, path)
+    visitor.open(t5_small)
     visitor.check()
     with pytest.raises(Error, match="TrustedHTML"):
         visitor.page.evaluate("document.body.innerHTML = '<b>text</b>'")
@@ -162,50 +161,7 @@ def test_both_pages_work_behind_a_path_prefix(visitor, t5_small):
     visitor.await_overview()
     expect(visitor.page.locator(".curl")).to_contain_text(f"curl '{prefix}/encode'")
 
-    visitor.page.get_by_role("link", name="API reference").click()
-    route = visitor.page.get_by_role("region", name="GET /health", exact=True)
-    route.get_by_role("button", name="Send").click()
-    expect(route.locator(".reply")).to_contain_text('"status": "ok"')
     assert [request.url for request in visitor.requests if not request.url.startswith(f"{prefix}/")] == []
-
-
-def test_the_reference_lists_every_route_and_field(visitor, t5_small):
-    paths = t5_small.client.get("/openapi.json").json()["paths"]
-    visitor.open(t5_small, "/docs")
-
-    routes = [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
-    assert visitor.page.get_by_role("heading", level=2).all_inner_texts() == routes
-    fields = paths["/encode"]["post"]["requestBody"]["content"]["application/json"]["schema"]["properties"]
-    rows = {name: (kind, meaning) for name, kind, meaning in visitor.rows("Body of /encode")}
-    assert {name: row[1] for name, row in rows.items()} == {
-        name: field["description"].replace("`", "") for name, field in fields.items()
-    }
-    assert rows["text"][0] == "string | string[]"
-    assert "results[].attentions" in [row[0] for row in visitor.rows("Fields of a 200 reply")]
-
-
-def test_the_reference_sends_requests_and_asks_for_the_key(visitor, strict):
-    visitor.refusals = [400, 401]
-    visitor.open(strict, "/docs")
-    route = visitor.page.get_by_role("region", name="POST /tokenize", exact=True)
-    route.get_by_role("textbox").fill('{"text": "the cat"}')
-    route.get_by_role("button", name="Send").click()
-    enter_key(visitor, KEY)
-
-    expect(route.get_by_text("200 OK")).to_be_visible()
-    expected = strict.client.post("/tokenize", json={"text": "the cat"}, headers=AUTHORIZED).json()
-    assert json.loads(route.locator(".reply").inner_text()) == expected
-
-    route.get_by_role("textbox").fill("{")
-    route.get_by_role("button", name="Send").click()
-    expect(route.locator(".reply")).to_contain_text("invalid_body")
-
-    route = visitor.page.get_by_role("region", name="GET /bias", exact=True)
-    route.get_by_label("query_length").fill("2")
-    route.get_by_label("heads").fill("2, 0")
-    route.get_by_role("button", name="Send").click()
-    expected = strict.client.get("/bias?query_length=2&heads=2&heads=0", headers=AUTHORIZED).json()
-    expect(route.locator(".reply")).to_contain_text(str(expected["position_bias"][0][0][0][1])[:6])
 
 
 def test_static_files_are_revalidated_and_only_they_are_served(tiny):

@@ -1,0 +1,26 @@
+// The API reference: Swagger UI on this server's own schema.
+
+/* global SwaggerUIBundle */
+
+/** Swagger UI would print a safetensors file as text, unless it is called an attachment. */
+function offerTensorsAsFile(response) {
+  if (response.headers["content-type"] === "application/x-safetensors") {
+    response.headers["content-disposition"] = 'attachment; filename="reply.safetensors"';
+  }
+  return response;
+}
+
+const response = await fetch("openapi.json");
+const schema = await response.json();
+
+// Behind a proxy, only the browser knows the path prefix.
+schema.servers = [{ url: new URL(".", location.href).href.replace(/\/$/, "") }];
+
+SwaggerUIBundle({
+  dom_id: "#swagger",
+  spec: schema,
+  deepLinking: true,
+  tryItOutEnabled: true,
+  syntaxHighlight: false, // colouring a reply with attentions in it freezes the page
+  responseInterceptor: offerTensorsAsFile,
+});
