@@ -1,60 +1,25 @@
-"""The client's methods, and how a long list is split into requests."""
+"""`Client`: the shared methods, answered by a server."""
 
-import re
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import Any, Literal, Self, TypedDict, Unpack
+import copy
+import threading
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, Self
 
 import httpx
-import numpy as np
-import orjson
-from numpy.typing import ArrayLike
-from rich.console import Console
-from rich.progress import Progress
 
+from t5serve.client.backend import Route
 from t5serve.client.connection import Connection, ServerError
-from t5serve.client.results import BiasResult, DecodeResult, EncodeResult, read_binary
-
-Texts = str | Iterable[str]
-
-# Requests of about this size keep a server's batches full, and cost little to send again.
-REQUEST_BYTES = 65536
+from t5serve.client.methods import Methods
+from t5serve.client.replies import read_bias, read_error, read_results
+from t5serve.results import BiasResult
 
 
-class SharedOptions(TypedDict, total=False):
-    max_length: int
-    truncate: bool
-    output_attentions: bool
-    output_position_bias: bool
-    layers: Sequence[int]
-    heads: Sequence[int]
-    dtype: Literal["float32", "float16", "bfloat16"]
+class Client(Methods):
+    """Talks to a t5serve server in its binary form. A refusal raises `ServerError` with the server's message.
 
-
-class EncodeOptions(SharedOptions, total=False):
-    input_ids: Sequence[int] | Sequence[Sequence[int]]
-    pooling: Literal["mean", "max", "first", "last", "model"]
-    normalize: bool
-    spans: Sequence[Sequence[int]] | Sequence[Sequence[Sequence[int]]]
-    prompt: str
-    prompt_name: str
-    pad_to: int
-    padding: Literal["masked", "attended", "zeroed"]
-    output_qkv: bool
-    output_hidden_states: bool | Sequence[int]
-    head_mask: ArrayLike
-
-
-class DecodeOptions(SharedOptions, total=False):
-    target: Texts
-    max_new_tokens: int
-
-
-class Client:
-    """Talks to a t5serve server in its binary form. Options are the fields of docs/api.md.
-
-    A refusal raises `ServerError` with the server's message. 429, 503 and a lost connection are tried again, for up
-    to `retry_seconds`. `timeout` limits the wait for one reply.
+    429, 502, 503 and a lost connection are tried again, for up to `retry_seconds`. `timeout` limits the wait for one
+    reply.
     """
 
     def __init__(
@@ -65,114 +30,75 @@ class Client:
         timeout: float | None = 600,
         retry_seconds: float = 120,
     ) -> None:
+        super().__init__(ServerBackend(url, api_key, timeout, retry_seconds))
+
+
+class ServerBackend:
+    def __init__(
+        self, url: str, api_key: str | None = None, timeout: float | None = 600, retry_seconds: float = 120
+    ) -> None:
+        if "://" not in url:
+            url = f"http://{url}"
         headers = {"Accept": "application/x-safetensors"}
         if api_key:
             headers["Authorization"] = f"Bearer {api_key.strip()}"
-        base_url = url if "://" in url else f"http://{url}"
-        self._http = httpx.Client(base_url=base_url, headers=headers, timeout=httpx.Timeout(timeout, connect=10))
-        self._connection = Connection(self._http, retry_seconds)
+        http = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(timeout, connect=10))
+        self._connection = Connection(http, retry_seconds)
+        self._limits: dict[str, int] = {}  # asked for once, and shared with the copies that calls use
+        self._models_seen: set[str | None] | None = None  # kept only within one call
 
-    def __enter__(self) -> Self:
-        return self
+    def for_one_call(self) -> Self:
+        backend = copy.copy(self)
+        backend._models_seen = set()
+        return backend
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def max_inputs(self) -> int:
+        if not self._limits:
+            self._limits.update(self.info()["limits"])
+        return self._limits["max_inputs"]
 
-    def close(self) -> None:
-        self._http.close()
+    def submit(self, route: Route, body: bytes) -> Future[list[Any]]:
+        future: Future[list[Any]] = Future()
+        # Not a pool's thread, for which Python would wait at exit, even after Ctrl-C.
+        threading.Thread(target=self._post, args=(route, body, future), daemon=True).start()
+        return future
+
+    def bias(self, query: dict[str, Any]) -> BiasResult:
+        return read_bias(self._send("GET", "/bias", params=query).content)
 
     def info(self) -> dict[str, Any]:
-        return dict(self._connection.send("GET", "/info").json())
+        return dict(self._send("GET", "/info").json())
 
-    def encode(
-        self, texts: Texts | None = None, *, progress: bool = False, **options: Unpack[EncodeOptions]
-    ) -> list[EncodeResult]:
-        """One result for each text, in order, also for a single string."""
-        return [EncodeResult._of(result) for result in self._post_all("/encode", texts, dict(options), progress)]
+    def refusal(self, message: str, param: str) -> ServerError:
+        return ServerError(message, 422, "invalid_value", param)
 
-    def decode(self, texts: Texts, *, progress: bool = False, **options: Unpack[DecodeOptions]) -> list[DecodeResult]:
-        """Score `target` for each text, or without it predict one."""
-        return [DecodeResult._of(result) for result in self._post_all("/decode", texts, dict(options), progress)]
+    def close(self) -> None:
+        self._connection.close()
 
-    def bias(
-        self,
-        query_length: int | None = None,
-        key_length: int | None = None,
-        *,
-        stack: Literal["encoder", "decoder"] = "encoder",
-        layers: Sequence[int] | None = None,
-        heads: Sequence[int] | None = None,
-    ) -> BiasResult:
-        query = {
-            "query_length": query_length,
-            "key_length": key_length,
-            "stack": stack,
-            "layers": layers,
-            "heads": heads,
-        }
-        given = {name: np.asarray(value).tolist() for name, value in query.items() if value is not None}
-        fields, tensors = read_binary(self._connection.send("GET", "/bias", params=given).content)
-        return BiasResult._of(fields | tensors)
-
-    @cached_property
-    def _limits(self) -> dict[str, int]:
-        return dict(self.info()["limits"])
-
-    def _post_all(
-        self, route: str, texts: Texts | None, options: dict[str, Any], progress: bool
-    ) -> list[dict[str, Any]]:
-        columns = _take_columns(texts, options)
-        sizes = [sum(len(_dump(cell)) + 1 for cell in row) for row in zip(*columns.values(), strict=True)]
-        max_inputs, results = self._limits["max_inputs"], list[dict[str, Any]]()
-        with Progress(console=Console(stderr=True), disable=not progress) as bar:
-            task = bar.add_task(route, total=len(sizes))
-            while (start := len(results)) < len(sizes):
-                count = max(1, int(np.cumsum(sizes[start : start + max_inputs]).searchsorted(REQUEST_BYTES)))
-                try:
-                    results += self._post(route, options | {k: v[start : start + count] for k, v in columns.items()})
-                except ServerError as error:
-                    # Only the server can tell a reply's size, since only it has the tokenizer.
-                    if count > 1 and (error.status == 413 or error.code in ("response_too_large", "too_many_inputs")):
-                        max_inputs = count // 2
-                    else:
-                        error.args = (_renumber(str(error), start),)
-                        raise
-                bar.update(task, completed=len(results))
-        return results
-
-    def _post(self, route: str, body: dict[str, Any]) -> list[dict[str, Any]]:
+    def _post(self, route: Route, body: bytes, future: Future[list[Any]]) -> None:
         headers = {"Content-Type": "application/json"}
-        reply, tensors = read_binary(self._connection.send("POST", route, content=_dump(body), headers=headers).content)
-        for name, tensor in tensors.items():
-            index, _, field = name.partition(".")
-            reply["results"][int(index)][field] = tensor
-        return list(reply["results"])
+        with suppress(InvalidStateError):  # the caller has cancelled it
+            try:
+                response = self._send("POST", f"/{route}", is_cancelled=future.cancelled, content=body, headers=headers)
+                results = read_results(route, response.content)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(results)
 
+    def _send(self, method: str, route: str, **options: Any) -> httpx.Response:
+        response = self._connection.send(method, route, **options)
+        model_id = response.headers.get("X-Model-Id")  # a proxy's own errors have none, nor has an older server
+        if response.is_success or model_id:
+            self._check_same_model(model_id)
+        if not response.is_success:
+            raise read_error(response)
+        return response
 
-def _take_columns(texts: Texts | None, options: dict[str, Any]) -> dict[str, list[Any]]:
-    """Remove from `options` those that have an entry for each input, and return them as lists, with the texts."""
-    given = {"text": texts} | {name: options.pop(name, None) for name in ("input_ids", "spans", "target")}
-    ids: Any = given["input_ids"]
-    if (texts is None) == (ids is None):
-        raise ValueError("Give either texts or input_ids.")
-    single = isinstance(texts, str) or (ids is not None and len(ids) > 0 and np.ndim(ids[0]) == 0)
-    columns = {
-        name: [value] if isinstance(value, str) or (single and name != "target") else list(value)
-        for name, value in given.items()
-        if value is not None
-    }
-    if len({len(column) for column in columns.values()}) > 1:
-        counts = " and ".join(f"{len(column)} of {name}" for name, column in columns.items())
-        raise ValueError(f"There must be one entry for each input, but there are {counts}.")
-    return columns
-
-
-def _dump(value: object) -> bytes:
-    return orjson.dumps(value, default=lambda other: np.asarray(other).tolist())  # arrays, tensors, ranges
-
-
-def _renumber(message: str, start: int) -> str:
-    """The server counts inputs from the start of a request, and the caller from the start of the list."""
-    return re.sub(
-        r"\b([Ii]nput |Target |text\[)(\d+)", lambda found: f"{found[1]}{start + int(found[2])}", message, count=1
-    )
+    def _check_same_model(self, model_id: str | None) -> None:
+        if self._models_seen is None:
+            return
+        self._models_seen.add(model_id)
+        if len(self._models_seen) > 1:
+            message = "The server changed its model during this call, and the results would mix the two. Start again."
+            raise ServerError(message, code="model_changed")
