@@ -13,8 +13,9 @@ from t5serve.bundle import folder as bundle
 from t5serve.bundle.manifest import Manifest, Precision
 from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
-from t5serve.runtime.graph import Text
-from t5serve.runtime.session import Session
+from t5serve.runtime.interface import EncoderInput
+from t5serve.runtime.options import DeviceOptions
+from t5serve.runtime.session import Session, open_session
 from t5serve_export.checkpoint.finding import Checkpoint
 from t5serve_export.checkpoint.tokenizer import describe_tokenizer, load_reference_tokenizer, save_tokenizer
 from t5serve_export.checkpoint.weights import build, load_encoder, read_tensors, save_bias, save_tensors
@@ -26,7 +27,7 @@ from t5serve_export.precision.smoothing import smooth
 from t5serve_export.verify.check import make_probe, verify, verify_decoder
 from t5serve_export.verify.reference import run_decoder_reference, run_reference, token_ids
 from t5serve_export.verify.samples import CALIBRATION
-from t5serve_export.verify.torch_session import TorchSession
+from t5serve_export.verify.torch_session import torch_session
 
 Step = Callable[[str], AbstractContextManager[object]]
 
@@ -61,21 +62,23 @@ def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Ste
             checksums={path.name: bundle.checksum(path) for path in sorted(folder.iterdir())},
         )
         manifest = _check(bundle.Bundle(folder, manifest), checkpoint, tokenizer, stand_in)
-    (folder / bundle.MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    bundle.write_manifest(folder, manifest)
     return manifest
 
 
-def _write_encoder(checkpoint: Checkpoint, tokenizer: Any, precision: Precision, folder: Path) -> TorchSession | None:
+def _write_encoder(checkpoint: Checkpoint, tokenizer: Any, precision: Precision, folder: Path) -> Session | None:
     """Returns a stand-in for the graph if the CPU cannot run that."""
     encoder = load_encoder(checkpoint)
     if precision == "int8":
-        smooth(encoder, [Text(np.array(ids), len(ids)) for ids in token_ids(checkpoint, tokenizer, CALIBRATION)])
+        smooth(
+            encoder, [EncoderInput(np.array(ids), len(ids)) for ids in token_ids(checkpoint, tokenizer, CALIBRATION)]
+        )
         quantize(encoder)
     elif precision in HALF_TYPES:
         halve(encoder, HALF_TYPES[precision])
     save(trace_encoder(encoder), folder / bundle.GRAPH, bundle.WEIGHTS)
     if precision in HALF_TYPES:
-        return TorchSession(encoder)
+        return torch_session(encoder)
     _release(encoder)
     return None
 
@@ -111,15 +114,15 @@ def _write_dense_modules(checkpoint: Checkpoint, folder: Path) -> None:
     save_tensors(saved, folder / bundle.MODULES)
 
 
-def _check(new: bundle.Bundle, checkpoint: Checkpoint, tokenizer: Any, stand_in: TorchSession | None) -> Manifest:
+def _check(new: bundle.Bundle, checkpoint: Checkpoint, tokenizer: Any, stand_in: Session | None) -> Manifest:
     """Each copy of the weights is collected before the next is loaded: they are held in reference cycles."""
     gc.collect()
     expected = run_reference(checkpoint, tokenizer)
     scored = run_decoder_reference(checkpoint, tokenizer) if checkpoint.decoding else None
     gc.collect()
-    session = stand_in or Session(new, "cpu")
+    session = stand_in or open_session(new, DeviceOptions(device="cpu"))
     verification = verify(new, session, expected)
-    if scored:
-        verification = verification.model_copy(update={"max_logprob_error": verify_decoder(new, scored)})
+    if scored and session.decoder:
+        verification = verification.model_copy(update={"max_logprob_error": verify_decoder(new, session, scored)})
     probe = make_probe(session, new.manifest.precision, expected)
     return new.manifest.model_copy(update={"verification": verification, "probe": probe})

@@ -45,7 +45,9 @@ def export(output: Path | None, **values: Any) -> None:
     """
     settings = parse(ExportSettings, values)
     if output is None:
-        click.echo(cache.find_bundle(settings.part(Source), settings.cache_dir).folder)
+        bundle = cache.find_bundle(settings.part(Source), settings.cache_dir)
+        bundle.check_files()
+        click.echo(bundle.folder)
     else:
         cache.export(ExportJob(source=settings.part(Source), output=output.expanduser(), replace=True))
 

@@ -1,6 +1,6 @@
 """The server as a Ray Serve application: `serve run ray-serve.yaml`.
 
-Each replica is the whole app, with its own model and batcher. Routing, scaling and restarts are Ray's.
+Each replica is the whole app, with its own model and queue. Routing, scaling and restarts are Ray's.
 """
 
 import math
@@ -11,9 +11,10 @@ from typing import Any
 import ray
 from fastapi import FastAPI
 from ray import serve
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from t5serve.logs import configure_logging
-from t5serve.runtime.provider import check_device
 from t5serve.server import open_app
 from t5serve.settings import Settings
 
@@ -34,14 +35,29 @@ def within_share(settings: Settings, resources: Mapping[str, float]) -> Settings
     return settings.model_copy(update={"device": device, "threads": threads})
 
 
+class LeaveRequestIdToRay:
+    """Ray's proxy gives each request an id, passes it in as X-Request-Id, and puts it on the reply itself."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                del MutableHeaders(scope=message)["x-request-id"]
+            await send(message)
+
+        await self._app(scope, receive, send_without_id)
+
+
 class Replica:
     def __init__(self, options: dict[str, Any]) -> None:
         self._open = ExitStack()
         resources = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
         settings = within_share(Settings(**options), resources)
         configure_logging(settings.log_format)
-        check_device(settings.device, settings.precision)
         self._app = self._open.enter_context(open_app(settings))
+        self._app.add_middleware(LeaveRequestIdToRay)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

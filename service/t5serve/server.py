@@ -1,69 +1,75 @@
-"""Start the server: claim the port, load the model, warm it, and only then listen."""
+"""Start the server: claim the port, load the model, and only then listen."""
 
 import contextlib
 import gc
 import logging
 import socket
+import sys
 from collections.abc import Iterator
 
-import uvicorn
 from fastapi import FastAPI
 
-from t5serve.bundle.cache import find_bundle
-from t5serve.bundle.source import Source
-from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
 from t5serve.errors import SetupError
 from t5serve.http.app import create_app
+from t5serve.http.connections import DrainingServer
 from t5serve.logs import configure_logging
-from t5serve.runtime.probe import check_probe
-from t5serve.runtime.provider import check_device
-from t5serve.runtime.session import Session
+from t5serve.opening import open_engine
 from t5serve.settings import Settings
 
 log = logging.getLogger("t5serve")
 
-KEEP_ALIVE = 75  # seconds: longer than clients and load balancers keep a connection, so that they close it first
-
 
 @contextlib.contextmanager
 def open_app(settings: Settings) -> Iterator[FastAPI]:
-    """The app, with its model loaded, checked and warm. Leaving the block finishes the accepted work."""
-    bundle = find_bundle(settings.part(Source), settings.cache_dir)
-    session = Session(bundle, settings.device, settings.threads)
-    manifest = bundle.manifest
-    if manifest.probe:
-        check_probe(session, manifest.probe)
-    log.info("Loaded %s (%s, %s, %d threads)", manifest.model, manifest.precision, session.provider, session.threads)
-    with Engine(bundle, session, settings.part(Limits)) as engine:
-        yield create_app(engine, settings.api_key.get_secret_value() if settings.api_key else None)
+    """Leaving the block finishes the accepted work."""
+    api_key = settings.api_key.get_secret_value() if settings.api_key else None
+    with open_engine(settings, settings.part(Limits)) as engine:
+        yield create_app(engine, api_key)
 
 
 def serve(settings: Settings) -> None:
     configure_logging(settings.log_format)
-    # What can fail at once comes before an export that may take minutes.
-    check_device(settings.device, settings.precision)
-    with _bind(settings.host, settings.port) as listener, open_app(settings) as app:
-        config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_keep_alive=KEEP_ALIVE)
-        config.load()
+    with _claim_port(settings) as listener, open_app(settings) as app:
+        server = DrainingServer(app, is_alive=lambda: app.state.engine.alive)
         gc.freeze()  # what start-up made stays for good, and a full collection need not walk it
-        listener.listen(config.backlog)
+        sys.setswitchinterval(0.001)  # the event loop needs the GIL many times for one request
+        with _naming_the_port(settings):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server to start
+            listener.listen(server.config.backlog)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("Serving at http://%s:%d", host, listener.getsockname()[1])
         # uvicorn finishes the requests in progress, then raises the signal that stopped it again.
         with contextlib.suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
+        if not app.state.engine.alive:
+            raise SetupError("Inference has died, so the server has stopped. The log has the cause.")
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """A socket that is bound but not yet listening, and so refuses connections."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+@contextlib.contextmanager
+def _claim_port(settings: Settings) -> Iterator[socket.socket]:
+    """A socket that is bound but not yet listening, and so refuses connections.
+
+    SO_REUSEADDR lets a server start while its predecessor's connections linger, but it also lets two servers bind
+    one port. So it is used only where a plain bind fails; then the later of two is refused when it listens.
+    """
+    address = (settings.host, settings.port)
+    with socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET) as listener:
+        with _naming_the_port(settings):
+            try:
+                listener.bind(address)
+            except OSError:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                listener.bind(address)
+        yield listener
+
+
+@contextlib.contextmanager
+def _naming_the_port(settings: Settings) -> Iterator[None]:
     try:
-        listener.bind((host, port))
+        yield
     except OSError as error:
-        listener.close()
         raise SetupError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port or --host."
+            f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}. "
+            "Choose another --port or --host."
         ) from None
-    return listener

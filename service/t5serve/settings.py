@@ -1,18 +1,21 @@
-"""The commands' options. Each is a flag and a T5SERVE_ variable, and the flag wins."""
+"""The options of the commands and of `Model`. For a command each is a flag and a T5SERVE_ variable; the flag wins."""
 
-import re
 from pathlib import Path
 from typing import TypeVar
 
 from platformdirs import user_cache_path
-from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from t5serve.bundle.source import Source
-from t5serve.engine.limits import Limits
+from t5serve.engine.limits import Limits, TextLimits
+from t5serve.engine.mono_t5 import MonoT5
 from t5serve.logs import LogFormat
+from t5serve.runtime.options import DeviceOptions
 
 Part = TypeVar("Part", bound=BaseModel)
+
+FROM_VARIABLES = SettingsConfigDict(env_prefix="T5SERVE_", env_ignore_empty=True)
 
 
 class Cache(BaseModel):
@@ -27,10 +30,6 @@ class Cache(BaseModel):
 class Hosting(BaseModel):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
-    threads: PositiveInt | None = Field(
-        None, description="Threads for inference.  [default: the CPUs that the process may use]"
-    )
     api_key: SecretStr | None = Field(None, description="A bearer key for all routes but /health and the pages.")
     log_format: LogFormat = Field("text", description="text or json.")
 
@@ -38,31 +37,40 @@ class Hosting(BaseModel):
     @classmethod
     def _ignore_kubernetes(cls, port: object) -> object:
         """Kubernetes sets T5SERVE_PORT=tcp://... in every pod beside a Service named t5serve."""
-        return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
-
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device := device.strip().lower()):
-            raise ValueError("Input should be auto, cpu, cuda or cuda:N")
-        return device
+        if str(port).startswith("tcp://"):
+            return cls.model_fields["port"].default
+        return port
 
     @field_validator("api_key")
     @classmethod
     def _strip_key(cls, key: SecretStr | None) -> SecretStr | None:
         """A key that was read from a file often ends in a newline, which no header can carry."""
-        if key is not None and not (key := SecretStr(key.get_secret_value().strip())):
+        if key is None:
+            return None
+        stripped = key.get_secret_value().strip()
+        if not stripped:
             raise ValueError("A key cannot be blank")
-        return key
+        return SecretStr(stripped)
 
 
-class ExportSettings(BaseSettings, Cache, Source):
-    model_config = SettingsConfigDict(env_prefix="T5SERVE_", env_ignore_empty=True)
+class BundleSettings(Cache, Source):
+    """Which bundle is meant."""
+
+    model_config = ConfigDict(extra="forbid")
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that belong to one of the base classes. What the user left unset stays unset."""
-        return kind(**{name: getattr(self, name) for name in self.model_fields_set & kind.model_fields.keys()})
+        given = self.model_fields_set & kind.model_fields.keys()
+        return kind(**{name: getattr(self, name) for name in given})
 
 
-class Settings(ExportSettings, Limits, Hosting):
-    pass
+class ModelSettings(MonoT5, TextLimits, DeviceOptions, BundleSettings):
+    """All that is not about HTTP. It reads no variables."""
+
+
+class ExportSettings(BaseSettings, BundleSettings):
+    model_config = FROM_VARIABLES
+
+
+class Settings(BaseSettings, Limits, Hosting, ModelSettings):
+    model_config = FROM_VARIABLES

@@ -4,42 +4,12 @@ import torch
 from transformers import T5ForConditionalGeneration
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from t5serve.engine.outputs.bias import Bias
+from t5serve.engine.outputs.bias import BiasTables
 from t5serve_export.model.buckets import bucket_lookup
 from tests.support.serving import BINARY, error_of, unpack
 
 # The buckets of the relative positions -14 to 14.
-DIAGONALS = [
-    9,
-    9,
-    9,
-    8,
-    8,
-    8,
-    8,
-    7,
-    6,
-    5,
-    4,
-    3,
-    2,
-    1,
-    0,
-    17,
-    18,
-    19,
-    20,
-    21,
-    22,
-    23,
-    24,
-    24,
-    24,
-    24,
-    25,
-    25,
-    25,
-]
+DIAGONALS = [*[9] * 3, *[8] * 4, *range(7, -1, -1), *range(17, 24), *[24] * 4, *[25] * 3]
 
 
 def test_the_tables_for_15_tokens(t5_small):
@@ -57,8 +27,8 @@ def test_the_tables_for_15_tokens(t5_small):
 )
 def test_buckets_equal_transformers_at_every_distance(num_buckets, max_distance, bidirectional):
     lookup = bucket_lookup(num_buckets, max_distance, bidirectional=bidirectional).int().numpy()
-    bias = Bias(np.zeros((1, num_buckets, 1), np.float32), lookup)
-    ours = np.concatenate([bias.buckets(20_001, 1)[:0:-1, 0], bias.buckets(1, 20_001)[0]])
+    bias = BiasTables(np.zeros((1, num_buckets, 1), np.float32), lookup)
+    ours = bias.buckets(np.arange(-20_000, 20_001))
     theirs = T5Attention._relative_position_bucket(
         torch.arange(-20_000, 20_001), bidirectional, num_buckets, max_distance
     )

@@ -118,7 +118,7 @@ def test_a_generation_does_not_hold_up_an_encoding(bundle_of):
         ({"text": ["a", "b"], "target": "c"}, "invalid_value", "2 texts and 1 targets"),
         ({"text": "a", "target": "b", "max_new_tokens": 3}, "invalid_value", "scored whole"),
         ({"text": "a", "max_new_tokens": 5000}, "invalid_value", "2048"),
-        ({"text": "a", "target": PROSE * 20, "truncate": True}, "input_too_long", "Target 0"),
+        ({"text": "a", "target": PROSE * 20, "truncate": True}, "input_too_long", "Input 0 has a target"),
         ({"text": "a", "max_new_tokens": 2048, "output_attentions": True}, "response_too_large", "fewer layers"),
         ({"text": "a", "pooling": "mean"}, "invalid_value", "Unknown field"),
     ],

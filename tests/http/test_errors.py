@@ -13,7 +13,7 @@ from tests.support.serving import BINARY, error_of, in_process
         ({"text": "a", "input_ids": [1]}, "text", "either text or input_ids"),
         ({"texts": "a"}, "texts", "Did you mean text?"),
         ({"text": []}, "text", "at least 1 item"),
-        ({"text": ["a", 5]}, "text", "text[1] is 5"),
+        ({"text": ["a", 5]}, "text", "Input 1 of text is 5"),
         ({"text": "a", "pooling": "avg"}, "pooling", "'mean'"),
         ({"text": "a", "normalize": True}, "normalize", "pooled"),
         ({"text": "a", "truncate": "yes"}, "truncate", "boolean"),
@@ -28,7 +28,7 @@ from tests.support.serving import BINARY, error_of, in_process
         ({"text": "a", "dtype": "float16"}, "dtype", "binary form"),
         ({"input_ids": [[1], [384]]}, "input_ids", "Input 1 has the id 384"),
         ({"input_ids": [-1]}, "input_ids", "the id -1"),
-        ({"input_ids": [[1], []]}, "input_ids", "input_ids[1]"),
+        ({"input_ids": [[1], []]}, "input_ids", "Input 1 of input_ids"),
     ],
 )
 def test_a_bad_value_is_named(tiny, fields, param, cause):

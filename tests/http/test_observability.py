@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from t5serve.engine.engine import Engine
 from tests.support.serving import encode, error_of, in_process, live, metric, wait_until
 
 
@@ -53,11 +54,7 @@ def test_one_line_for_each_request_and_no_text_in_it(tiny_bundle, log_format):
         assert entry.items() >= {"route": "/encode", "status": 200, "tokens": 2, "request_id": "first"}.items()
 
 
-def test_a_bug_is_a_500_in_the_usual_shape(tiny_bundle):
-    def break_the_provider(session):
-        session.provider = None
-        return session
-
-    with in_process(tiny_bundle, break_the_provider) as client:
-        response = client.get("/info")
+def test_a_bug_is_a_500_in_the_usual_shape(tiny, monkeypatch):
+    monkeypatch.setattr(Engine, "bias", None)
+    response = tiny.get("/bias")
     assert response.headers["X-Request-ID"] in error_of(response, 500)["message"]

@@ -18,7 +18,8 @@ from t5serve.bundle.folder import Bundle
 from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
 from t5serve.http.app import create_app
-from t5serve.runtime.session import Session
+from t5serve.runtime.options import DeviceOptions
+from t5serve.runtime.session import open_session
 
 T5SERVE = [sys.executable, "-m", "t5serve"]
 BINARY = {"Accept": "application/x-safetensors"}
@@ -99,8 +100,9 @@ class _Blocking(httpx.BaseTransport):
 @contextmanager
 def in_process(folder, wrap_session=lambda session: session, api_key=None, **limits):
     bundle = Bundle.open(folder)
+    session = wrap_session(open_session(bundle, DeviceOptions(device="cpu")))
     with (
-        Engine(bundle, wrap_session(Session(bundle, "cpu")), Limits(**limits)) as engine,
+        Engine(bundle, session, Limits(**limits)) as engine,
         start_blocking_portal() as portal,
         httpx.Client(transport=_Blocking(create_app(engine, api_key), portal), base_url="http://test") as client,
     ):
@@ -126,7 +128,7 @@ def encode(client, route="/encode", **fields):
 def error_of(response, status):
     assert response.status_code == status, response.text[:500]
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() == {"message", "type", "param", "code", "index"}
     assert len(error["message"]) < 500
     return error
 

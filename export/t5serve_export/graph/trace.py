@@ -1,25 +1,26 @@
 """Trace our encoder and decoder to ONNX graphs in which every size but the model's own is dynamic."""
 
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from numpy.typing import NDArray
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from t5serve.bundle.manifest import Architecture
-from t5serve.runtime.graph import CACHED, DECODER_INTERNALS, Text, make_inputs, past_input, tap_input, tap_names
-from t5serve.runtime.layout import Tiling
+from t5serve.runtime.format1 import CACHED
+from t5serve.runtime.interface import ENCODER_TAPS
+from t5serve.runtime.layout import Tiling, lay_out
+from t5serve.runtime.packing import tap_input, tap_names
 from t5serve_export.graph.fused_attention import inline_attention
+from t5serve_export.graph.inputs import as_arguments
 from t5serve_export.model.attention import Layout
 from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder, Stack
 
 OPSET = 23
+DECODER_INTERNALS = ("queries", "keys", "values", "cross_queries", "cross_keys", "cross_values")
 ROWS = {0: torch.export.Dim.DYNAMIC}
 
 # The tracer takes a size of 0 or 1 for a constant, so the example has several texts, tiles and tapped rows.
@@ -27,23 +28,18 @@ EXAMPLE_LENGTHS = [19, 6]
 EXAMPLE_TILING = Tiling(max_untiled=7, tile_size=7, length_multiple=1)
 
 
-def as_arguments(arch: Architecture, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
-    """The graph's inputs, as the arguments of `Encoder.forward`."""
-    tensors = {name: torch.tensor(array) for name, array in inputs.items()}
-    return {
-        "input_ids": tensors["input_ids"],
-        "layout": Layout(*(tensors[name] for name in Layout._fields)),
-        "head_mask": tensors["head_mask"],
-        "taps": {name: tensors[tap_input(name)] for name in tap_names(arch.num_layers)},
-        **({"positions": tensors["positions"]} if arch.num_positions else {}),
-    }
-
-
 def trace_encoder(encoder: Encoder) -> ir.Model:
     arch = encoder.arch
-    taps = tap_names(arch.num_layers)
-    texts = [Text(np.zeros(length, np.int64), length) for length in EXAMPLE_LENGTHS]
-    example = as_arguments(arch, make_inputs(arch, EXAMPLE_TILING, texts, dict.fromkeys(taps, np.arange(5))))
+    taps = tap_names(ENCODER_TAPS, arch.num_layers)
+    ids = np.zeros(sum(EXAMPLE_LENGTHS), np.int64)
+    arrays = {
+        "input_ids": ids,
+        "positions": ids,
+        "head_mask": np.ones((arch.num_layers, len(ids), arch.num_heads, 1), np.float32),
+        **lay_out(EXAMPLE_LENGTHS, EXAMPLE_LENGTHS, EXAMPLE_TILING),
+        **dict.fromkeys(map(tap_input, taps), np.arange(5)),
+    }
+    example = as_arguments(arch, arrays)
     tokens, keys = {0: "tokens"}, {0: "texts", 1: "keys"}
     shapes = {
         "input_ids": tokens,
@@ -66,7 +62,7 @@ def trace_decoder(decoder: Decoder) -> ir.Model:
         **({"positions": torch.arange(3)} if arch.num_positions else {}),
     }
     shapes = dict.fromkeys(example, ROWS) | {"past": [dict.fromkeys(CACHED, ROWS) for _ in layers]}
-    inputs = ["input_ids", "encoding", *(past_input(f"{kind}.{layer}") for layer in layers for kind in CACHED)]
+    inputs = ["input_ids", "encoding", *(f"{kind}.{layer}.past" for layer in layers for kind in CACHED)]
     outputs = ["logprobs", *(f"{kind}.{layer}" for layer in layers for kind in DECODER_INTERNALS)]
     return _trace(decoder, example, shapes, inputs, outputs)
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from t5serve.runtime.graph import Text
+from t5serve.runtime.interface import EncoderInput
 from t5serve_export.model.encoder import Encoder, Layer
-from t5serve_export.verify.torch_session import TorchSession
+from t5serve_export.verify.torch_session import torch_session
 
 
-def smooth(encoder: Encoder, sample: Sequence[Text]) -> None:
+def smooth(encoder: Encoder, sample: Sequence[EncoderInput]) -> None:
     if encoder.arch.norm != "rms_before":
         return  # a norm after the sum feeds the residual stream too, which must keep its scale
     layers = [module for module in encoder.layers if isinstance(module, Layer)]
@@ -26,7 +26,7 @@ def smooth(encoder: Encoder, sample: Sequence[Text]) -> None:
         sizes[reader] = nn.functional.normalize(inputs[0], dim=1).square().mean(dim=0).sqrt()
 
     hooks = [readers[0].register_forward_pre_hook(measure) for _, readers in groups]
-    TorchSession(encoder).run(sample, {})
+    torch_session(encoder).encoder.run(sample)
     for hook in hooks:
         hook.remove()
 

@@ -10,11 +10,10 @@ from t5serve.engine.limits import Limits
 from t5serve.engine.requests import EncodeRequest
 from t5serve.engine.text.tokenizer import Tokenizer
 from t5serve.errors import RequestError, SetupError
-from t5serve.runtime.device import usable_cpus
-from t5serve.runtime.graph import Floats
+from t5serve.runtime.interface import DecoderInput, Floats
 from t5serve.runtime.probe import probe_error
 from t5serve.runtime.provider import CPU_PROVIDER
-from t5serve.runtime.session import DecoderSession, Runner
+from t5serve.runtime.session import Session
 from t5serve_export.verify.reference import TARGET, Expected, Scored, check_length
 from t5serve_export.verify.samples import CHECK
 
@@ -31,29 +30,30 @@ def cosines(ours: Floats, theirs: Floats) -> NDArray[np.float64]:
     return np.asarray(np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b)))
 
 
-def verify(bundle: Bundle, session: Runner, expected: list[Expected]) -> Verification:
+def verify(bundle: Bundle, session: Session, expected: list[Expected]) -> Verification:
     max_length = check_length(bundle.manifest.architecture.max_length)
     request = EncodeRequest(
         text=CHECK, max_length=max_length, truncate=True, prompt="", output_attentions=True, layers=[0, -1]
     )
     with Engine(bundle, session, Limits(max_response_bytes=2**40)) as engine:
         try:
-            results = engine.encode(request).result()
+            results = list(engine.encode(request).results())
         except RequestError as error:
             raise SetupError(f"The exported model does not run. {error}") from None
-    if [result["input_ids"].tolist() for result in results] != [text.input_ids for text in expected]:
+    if [result.input_ids for result in results] != [text.input_ids for text in expected]:
         raise SetupError("The exported tokenizer gives other ids than transformers does.")
 
     precision = bundle.manifest.precision
     runner = "onnxruntime on the CPU" if session.provider == CPU_PROVIDER else f"torch with {precision} rounding"
-    ours = np.concatenate([result["encoding"] for result in results])
+    ours = np.concatenate([np.asarray(result.encoding) for result in results])
     theirs = np.concatenate([text.encoding for text in expected])
     found = Verification(
         method=f"{runner}, against transformers in fp32",
         lengths=[len(text.input_ids) for text in expected],
         max_encoding_error=np.abs(ours - theirs).max(),
         max_attention_error=max(
-            np.abs(result["attentions"] - text.attentions).max() for result, text in zip(results, expected, strict=True)
+            np.abs(np.asarray(result.attentions) - text.attentions).max()
+            for result, text in zip(results, expected, strict=True)
         ),
         mean_token_cosine=cosines(ours, theirs).mean(),
     )
@@ -76,7 +76,7 @@ def _check_exact(found: Verification, scale: float) -> None:
         )
 
 
-def make_probe(session: Runner, precision: Precision, expected: list[Expected]) -> Probe:
+def make_probe(session: Session, precision: Precision, expected: list[Expected]) -> Probe:
     """Two short texts of different lengths, so that the server's check goes through the padding mask."""
     texts = expected[1:3]
     probe = Probe(
@@ -91,19 +91,25 @@ def make_probe(session: Runner, precision: Precision, expected: list[Expected]) 
     return probe.model_copy(update={"tolerance": 1e-3 if precision == "fp32" else max(0.05, 3 * error)})
 
 
-def verify_decoder(bundle: Bundle, expected: Scored) -> float:
+def verify_decoder(bundle: Bundle, session: Session, expected: Scored) -> float:
     """Given transformers' encoding, so that the error is the decoder's own in every precision of the encoder."""
     assert bundle.manifest.decoding
     tokenizer = Tokenizer(bundle, target=True)
-    [target] = tokenizer.from_texts([TARGET], len(expected.target_ids), truncate=True)
-    if target.ids.tolist() != expected.target_ids:
+    [encoding] = tokenizer.split([TARGET])
+    ids = tokenizer.ids_of(encoding)
+    if len(ids) > len(expected.target_ids) and (cut := tokenizer.cut(encoding, ids, len(expected.target_ids))):
+        ids = cut.ids
+    if ids.tolist() != expected.target_ids:
         raise SetupError("The exported tokenizer gives other ids for a target than transformers does.")
-    decoder = DecoderSession(bundle, "cpu", usable_cpus())
-    ids, state, rows = np.array([bundle.manifest.decoding.start_id, *expected.target_ids[:-1]]), None, []
-    for part in np.split(ids, [1, 2]):  # from nothing, one token on the cache, and many on the cache
-        state = decoder.run(part, expected.encoding, state)
-        rows.append(state["logprobs"])
-    error = float(np.abs(np.concatenate(rows)[range(len(ids)), expected.target_ids] - expected.logprobs).max())
+    assert session.decoder
+    read = np.append(bundle.manifest.decoding.start_id, ids[:-1])
+    cache = session.decoder.open_cache(len(expected.encoding), len(ids))
+    scores = []
+    for part in (slice(0, 1), slice(1, 2), slice(2, None)):  # from nothing, one token on the cache, and many
+        source = expected.encoding if part.start == 0 else None
+        [output] = session.decoder.run([DecoderInput(cache, part.start, read[part], source, ids[part, None])])
+        scores.append(output.scores[:, 0])
+    error = float(np.abs(np.concatenate(scores) - expected.logprobs).max())
     if not error <= DECODER_TOLERANCE:
         raise SetupError(
             f"The exported decoder's log-probabilities differ from transformers' by {error:.1e}; "

@@ -1,29 +1,27 @@
-"""A stand-in for the server's session that runs our encoder in torch.
+"""A stand-in for the server's session that runs our encoder in torch."""
 
-16-bit arithmetic is checked with it, since onnxruntime's CPU provider computes fp16 in fp32 and cannot load bf16.
-"""
-
-from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 
-from t5serve.runtime import device
-from t5serve.runtime.graph import Floats, Integers, Text, make_inputs
-from t5serve.runtime.session import DecoderSession
-from t5serve_export.graph.trace import as_arguments
+from t5serve.runtime.device import STOCK_CPU
+from t5serve.runtime.format1 import Format1Encoder
+from t5serve.runtime.graph import Graph
+from t5serve.runtime.session import Session
+from t5serve_export.graph.inputs import as_arguments
 from t5serve_export.model.encoder import Encoder
 
 
-class TorchSession:
-    provider = "torch"
-    decoder: DecoderSession | None = None
-
+class _TorchGraph:
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder = encoder
-        self.tuning = device.CPU
+        self._encoder = encoder
 
-    def run(self, texts: Sequence[Text], taps: Mapping[str, Integers]) -> dict[str, Floats]:
-        arch = self.encoder.arch
+    def run(self, outputs: list[str], inputs: dict[str, Any], num_tokens: int) -> dict[str, Any]:
         with torch.inference_mode():
-            encoding, tapped = self.encoder(**as_arguments(arch, make_inputs(arch, self.tuning.tiling, texts, taps)))
-        return {"encoding": encoding.numpy()} | {name: tapped[name].numpy() for name in taps}
+            encoding, tapped = self._encoder(**as_arguments(self._encoder.arch, inputs))
+        return {name: tensor.numpy() for name, tensor in (tapped | {"encoding": encoding}).items()}
+
+
+def torch_session(encoder: Encoder) -> Session:
+    runner = Format1Encoder(cast(Graph, _TorchGraph(encoder)), encoder.arch, STOCK_CPU.tiling)
+    return Session(runner, None, STOCK_CPU, "torch", "stock", 1)

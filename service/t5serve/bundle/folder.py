@@ -1,9 +1,12 @@
 """Open a bundle: the self-contained folder that an export writes."""
 
 import hashlib
+import json
+import mmap
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -23,6 +26,9 @@ DECODER_WEIGHTS = "decoder.weights"
 TARGET_TOKENIZER = "target_tokenizer.json"
 FILES = (MANIFEST, GRAPH, WEIGHTS, TOKENIZER, BIAS, MODULES, DECODER_GRAPH, DECODER_WEIGHTS, TARGET_TOKENIZER)
 
+# The manifest's entry that holds the checksum of all its other entries.
+OWN_CHECKSUM = "manifest_checksum"
+
 
 class _Versioned(BaseModel):
     format_version: int
@@ -30,19 +36,55 @@ class _Versioned(BaseModel):
 
 @dataclass(frozen=True)
 class Bundle:
+    """A file is read into the process's own memory, and that copy is checked.
+
+    So the bytes that are served are those that were checked, whatever happens to the folder later.
+    """
+
     folder: Path
     manifest: Manifest
+    mapped: bool = False  # for the exporter, which has just written the weights, and has no room for a copy
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        """Read the manifest and check every file against it: damaged weights would load, and be wrong."""
         manifest = _read_manifest(folder)
-        for name, expected in manifest.checksums.items():
+        for name in manifest.checksums:
             if not (folder / name).is_file():
                 raise _damaged(folder, f"{name} is missing")
-            if checksum(folder / name) != expected:
-                raise _damaged(folder, f"{name} does not match its checksum")
         return cls(folder, manifest)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Two bundles with the same fingerprint give the same results."""
+        entries = self.manifest.model_dump(mode="json", exclude={"verification", "probe"}, exclude_defaults=True)
+        return _checksum_of_entries(entries)[:16]
+
+    def read(self, name: str) -> bytes:
+        content = (self.folder / name).read_bytes()
+        self._check(name, hashlib.sha256(content).hexdigest())
+        return content
+
+    def read_weights(self, name: str) -> mmap.mmap:
+        """Like `read`, into memory that starts at a page, as vector loads like it."""
+        path = self.folder / name
+        with path.open("rb") as file:
+            if self.mapped:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            content = mmap.mmap(-1, max(1, path.stat().st_size), access=mmap.ACCESS_COPY)
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                content.madvise(mmap.MADV_HUGEPAGE)
+            file.readinto(content)
+        self._check(name, hashlib.sha256(content).hexdigest())
+        return content
+
+    def check_files(self) -> None:
+        """Check every file now, and keep none."""
+        for name in self.manifest.checksums:
+            self._check(name, checksum(self.folder / name))
+
+    def _check(self, name: str, found: str) -> None:
+        if found != self.manifest.checksums.get(name):
+            raise _damaged(self.folder, f"{name} does not match its checksum")
 
 
 def is_bundle(folder: Path) -> bool:
@@ -55,22 +97,47 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    entries = manifest.model_dump(mode="json")
+    entries[OWN_CHECKSUM] = _checksum_of_entries(entries)
+    (folder / MANIFEST).write_text(json.dumps(entries, indent=2) + "\n")
+
+
+def _checksum_of_entries(entries: dict[str, Any]) -> str:
+    """Of the values, so that a change of line endings or of indentation is no damage."""
+    return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
+
+
 def _read_manifest(folder: Path) -> Manifest:
     try:
-        text = (folder / MANIFEST).read_bytes()
-        version = _Versioned.model_validate_json(text).format_version
-        if version > FORMAT_VERSION:
-            raise SetupError(
-                f"The bundle in {folder} has format version {version}, and this t5serve reads up to "
-                f"{FORMAT_VERSION}. Upgrade t5serve, or export the model again."
-            )
-        return Manifest.model_validate_json(text)
+        entries = json.loads((folder / MANIFEST).read_bytes())
+        version = _Versioned.model_validate(entries).format_version
     except FileNotFoundError:
         raise _damaged(folder, f"{MANIFEST} is missing") from None
+    except ValueError:
+        raise _damaged(folder, f"{MANIFEST} is not valid JSON with a format_version") from None
+    if version > FORMAT_VERSION:
+        raise _too_new(folder, f"format version {version}")
+
+    own_checksum = entries.pop(OWN_CHECKSUM, None)
+    is_intact = own_checksum == _checksum_of_entries(entries)
+    if not is_intact and (version > 1 or own_checksum is not None):  # format 1 has none
+        raise _damaged(folder, f"{MANIFEST} does not match its checksum")
+    try:
+        return Manifest.model_validate(entries)
     except ValidationError as error:
         first = error.errors()[0]
-        where = "".join(f"{part}: " for part in first["loc"])
-        raise _damaged(folder, f"{MANIFEST} is not valid ({where}{first['msg']})") from None
+        entry = ".".join(map(str, first["loc"]))
+        if is_intact or first["type"] == "extra_forbidden":
+            raise _too_new(folder, f"the entry {entry}") from None
+        raise _damaged(folder, f"{MANIFEST} is not valid ({entry}: {first['msg']})") from None
+
+
+def _too_new(folder: Path, what: str) -> SetupError:
+    return SetupError(
+        f"The bundle in {folder} has {what}, which this t5serve cannot read. "
+        "Upgrade t5serve, or export the model again."
+    )
 
 
 def _damaged(folder: Path, cause: str) -> SetupError:

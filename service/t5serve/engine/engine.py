@@ -1,103 +1,118 @@
-"""The engine's front: answer a request at once, or queue it."""
+"""The engine's front. HTTP, `Model` and the file job are three thin callers of it."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Generic, Self
 
 from t5serve.bundle.folder import Bundle
-from t5serve.engine.inference import Fields, Task, infer
-from t5serve.engine.limits import JSON_BYTES_PER_VALUE, Limits
+from t5serve.engine.cost import BYTES_PER_TOKEN, Allowance, ReplyForm
+from t5serve.engine.info import Info, describe
+from t5serve.engine.limits import Limits
+from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.metrics import Metrics
-from t5serve.engine.outputs.bias import describe_bias, load_biases
-from t5serve.engine.outputs.pooling import Pooler
-from t5serve.engine.planning import Model, Plan, plan_decode, plan_encode
-from t5serve.engine.queue.batcher import Batcher, Job
-from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest, TokenizeRequest, as_list
-from t5serve.engine.tasks.decode import Decoder
-from t5serve.engine.text.reader import Inputs
-from t5serve.engine.text.tokenizer import Tokenizer
-from t5serve.runtime.session import Runner
+from t5serve.engine.mono_t5 import MonoT5
+from t5serve.engine.outputs.bias import describe_bias
+from t5serve.engine.queue.job import Job
+from t5serve.engine.queue.workers import Queue
+from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest, RerankRequest, TokenizeRequest, as_list
+from t5serve.engine.tasks.decode import plan_decode
+from t5serve.engine.tasks.encode import plan_encode
+from t5serve.engine.tasks.rerank import plan_rerank
+from t5serve.engine.tasks.task import Result, Task, run_turn
+from t5serve.results import BiasResult, DecodeResult, EncodeResult, RerankResult, TokenizeResult
+from t5serve.runtime.session import Session
 
-# Is told how many bytes a reply will take before they are used, and may refuse by raising.
-Reserve = Callable[[int], object]
-BYTES_PER_TOKEN = 80  # its name, id and offsets, as arrays and as JSON
-
-
-def _unbounded(num_bytes: int) -> None:
-    pass
+# The KV caches of one request's sequences take up to this much at a time, and later sequences wait for room.
+MAX_HELD_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Accepted:
-    readings: list[Fields]  # how each input was tokenized
-    job: Job[Task, Fields]
-    num_tokens: int  # of the inputs, without pads
+class Pending(Generic[Result]):
+    """A request that is in the queue. `job.future.cancel()` drops what has not run."""
 
-    def result(self) -> list[Fields]:
-        """One result for each input. Waits for the job."""
-        return [reading | made for reading, made in zip(self.readings, self.job.result(), strict=True)]
+    tasks: Sequence[Task[Result]]
+    job: Job[Task[Any]]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(task.num_tokens for task in self.tasks)
+
+    def results(self) -> Iterator[Result]:
+        """Waits, and then gives one result for each input, in order. bfloat16 tensors are their bits, as uint16."""
+        self.job.future.result()
+        return (task.result() for task in self.tasks)
 
 
 class Engine:
-    """Its methods may be called from any thread. `binary` is the reply's form. Use it in a `with` block."""
+    """Its methods may be called from any thread. Use it in a `with` block, or `close` it.
 
-    def __init__(self, bundle: Bundle, session: Runner, limits: Limits) -> None:
-        self.manifest = manifest = bundle.manifest
-        self.limits, self.provider = limits, session.provider
-        tokenizer, decoder = Tokenizer(bundle), None
-        if session.decoder and manifest.decoding:
-            decoder = Decoder(session.decoder, Tokenizer(bundle, target=True), manifest.decoding)
-        inputs = Inputs(tokenizer, manifest, limits)
-        self.model = Model(manifest.architecture, tokenizer, inputs, Pooler(bundle), load_biases(bundle), decoder)
+    A request is tokenized and checked in its caller's thread, so that bad input fails alone, and then queued.
+    """
+
+    def __init__(self, bundle: Bundle, session: Session, limits: Limits, mono_t5: MonoT5 | None = None) -> None:
+        self.limits = limits
         self.metrics = Metrics()
-        self._batcher: Batcher[Task, Fields] = Batcher(
-            partial(infer, session, self.metrics), session.tuning.max_batch_tokens, limits.max_queue_tokens
-        )
-        self.metrics.queue_tokens.set_function(self._batcher.num_waiting_tokens)
+        self._model = LoadedBundle(bundle, session, limits)
+        self._mono_t5 = mono_t5 or MonoT5()
+        self._unmetered = partial(Allowance, limits, ReplyForm(), None)
+        self.info: Info = describe(self._model, limits, bundle.fingerprint)
+        run = partial(run_turn, session, self.metrics)
+        self._queue: Queue[Task[Any]] = Queue(run, session.tuning, limits.max_queue_tokens)
+        self.metrics.queue_tokens.set_function(self._queue.num_waiting_tokens)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._batcher.close()
+        self.close()
+
+    def close(self) -> None:
+        """Finishes the accepted work."""
+        self._queue.close()
 
     @property
     def alive(self) -> bool:
-        return self._batcher.alive
+        return self._queue.alive
 
     def check_room(self) -> None:
-        """Lets a caller learn that the queue is full before it spends anything on a request."""
-        self._batcher.check_room()
+        """Lets the caller of a large request learn that the queue is full, before anything is spent on it."""
+        self._queue.check_room("bulk")
 
-    def encode(self, request: EncodeRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Accepted:
-        """Tokenizes in the caller's thread, so that bad input fails alone, and queues the inference."""
-        return self._submit(plan_encode(self.model, self.limits, request, binary=binary), reserve)
+    def encode(self, request: EncodeRequest, allowance: Allowance | None = None) -> Pending[EncodeResult]:
+        allowance = allowance or self._unmetered()
+        return self._submit(plan_encode(self._model, request, allowance), allowance)
 
-    def decode(self, request: DecodeRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Accepted:
-        return self._submit(plan_decode(self.model, self.limits, request, binary=binary), reserve)
+    def decode(self, request: DecodeRequest, allowance: Allowance | None = None) -> Pending[DecodeResult]:
+        allowance = allowance or self._unmetered()
+        return self._submit(plan_decode(self._model, request, allowance), allowance)
 
-    def tokenize(self, request: TokenizeRequest, reserve: Reserve = _unbounded) -> list[Fields]:
+    def rerank(self, request: RerankRequest, allowance: Allowance | None = None) -> Pending[RerankResult]:
+        """The results are in the documents' order, not yet by score."""
+        allowance = allowance or self._unmetered()
+        return self._submit(plan_rerank(self._model, request, self._mono_t5, allowance), allowance)
+
+    def bias(self, request: BiasRequest, allowance: Allowance | None = None) -> BiasResult:
+        """Its matrices are read-only views."""
+        return describe_bias(request, self._model.arch, self._model.bias_tables, allowance or self._unmetered())
+
+    def tokenize(self, request: TokenizeRequest, allowance: Allowance) -> Iterator[TokenizeResult]:
+        tokenizer = self._model.tokenizer
         texts = as_list(request.text)
-        self.limits.check_texts(texts)
-        results, num_tokens = [], 0
-        for tokens in self.model.tokenizer.from_texts(texts):  # checked as it grows: the reply can be 80 times the body
-            num_tokens += len(tokens.ids)
-            self.limits.check_reply(num_tokens, BYTES_PER_TOKEN, "Send fewer or shorter texts")
-            reserve(BYTES_PER_TOKEN * len(tokens.ids))
-            results.append(self.model.tokenizer.describe(tokens))
-        return results
+        self.limits.check_texts(texts, "text")
+        num_tokens = 0
+        for encoding in tokenizer.split(texts):
+            ids = tokenizer.ids_of(encoding)
+            num_tokens += len(ids)
+            allowance.check_reply(num_tokens * BYTES_PER_TOKEN, ["send fewer or shorter texts"])
+            allowance.take(len(ids) * BYTES_PER_TOKEN)
+            yield tokenizer.describe(tokenizer.whole(encoding, ids))
 
-    def bias(self, request: BiasRequest, *, binary: bool = True, reserve: Reserve = _unbounded) -> Fields:
-        def check_size(num_values: int) -> None:
-            remedy = "Lower query_length or key_length, select fewer heads"
-            reserve(self.limits.check_reply(num_values, 4 if binary else JSON_BYTES_PER_VALUE, remedy))
-
-        return describe_bias(request, self.model.arch, self.model.biases, check_size)
-
-    def _submit(self, plan: Plan, reserve: Reserve) -> Accepted:
-        reserve(plan.num_bytes + BYTES_PER_TOKEN * sum(len(tokens.ids) for tokens in plan.inputs))
-        # Described first: once inference runs, it needs every core.
-        describe = self.model.tokenizer.describe
-        readings = [describe(tokens) | {"truncated": tokens.cut_off is not None} for tokens in plan.inputs]
-        return Accepted(readings, self._batcher.submit(plan.tasks), sum(tokens.num_real for tokens in plan.inputs))
+    def _submit(self, tasks: Sequence[Task[Result]], allowance: Allowance) -> Pending[Result]:
+        held_bytes = [task.held_bytes for task in tasks]
+        max_held_bytes = min(MAX_HELD_BYTES, -(-self.limits.max_inflight_bytes // 2))
+        allowance.take(min(sum(held_bytes), max_held_bytes + max(held_bytes)))
+        job: Job[Task[Any]] = Job(tasks, max_held_bytes)
+        self._queue.submit(job)
+        allowance.on_abandon(job.future.cancel)
+        return Pending(tasks, job)

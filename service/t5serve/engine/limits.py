@@ -1,16 +1,23 @@
-"""What one request may ask of the server."""
+"""What one request may ask of the engine."""
+
+from typing import Self
 
 from pydantic import BaseModel, ByteSize, Field, PositiveInt
 
-from t5serve.errors import RequestError, brief
+from t5serve.errors import RequestError, raise_limit
 
 MIB = 2**20
-JSON_BYTES_PER_VALUE = 16
+UNLIMITED = 2**60
 
 
-class Limits(BaseModel):
+class TextLimits(BaseModel):
     max_length: PositiveInt = Field(2048, description="Tokens in one text.")
     truncate: bool = Field(False, description="Cut longer texts, unless a request says otherwise.")
+
+
+class Limits(TextLimits):
+    """Adds the limits that protect a server from its callers."""
+
     max_inputs: PositiveInt = Field(2048, description="Texts in one request.")
     max_text_bytes: ByteSize = Field(ByteSize(MIB), gt=0, description="One text, in UTF-8.")
     max_body_bytes: ByteSize = Field(ByteSize(16 * MIB), gt=0, description="One request's body.")
@@ -20,43 +27,33 @@ class Limits(BaseModel):
         ByteSize(512 * MIB), gt=0, description="All bodies and replies in flight, before requests get 429."
     )
 
+    @classmethod
+    def in_process(cls, text_limits: TextLimits) -> Self:
+        """For a caller who has the engine to itself."""
+        lifted = dict.fromkeys(cls.model_fields, UNLIMITED)
+        kept = text_limits.model_dump(include=set(TextLimits.model_fields))
+        return cls.model_validate(lifted | kept)
+
     def check_count(self, num_inputs: int, param: str) -> None:
         if num_inputs > self.max_inputs:
-            raise RequestError(
-                "too_many_inputs",
-                f"{param} has {num_inputs} inputs, and the limit is {self.max_inputs}. "
-                "Send them in several requests, or raise the server's --max-inputs.",
-                param,
-            )
+            cause = f"There are {num_inputs} inputs, and the limit is {self.max_inputs}."
+            remedies = ("send them in several requests", raise_limit("max_inputs"))
+            raise RequestError("too_many_inputs", cause, *remedies, param=param)
 
-    def check_texts(self, texts: list[str], param: str = "text", prompt: str = "") -> None:
-        """Comes before tokenizing, which reads a text whole even if it is then cut."""
+    def check_texts(self, texts: list[str], param: str, prefix: str = "", prefix_param: str = "prompt") -> None:
+        """Comes before tokenizing, which reads a text whole even if it is then cut. `prefix` goes with each."""
         self.check_count(len(texts), param)
-        prompt_size = len(prompt.encode())
+        prefix_size = len(prefix.encode())
         for index, text in enumerate(texts):
-            if (size := prompt_size + len(text.encode())) > self.max_text_bytes:
-                raise RequestError(
-                    "input_too_long",
-                    f"Input {index} has {size} bytes, and the limit is {self.max_text_bytes}, even with "
-                    "truncate. Split the text, or raise the server's --max-text-bytes.",
-                    param,
-                )
-        if (size := prompt_size * len(texts)) > self.max_body_bytes:
-            raise RequestError(
-                "input_too_long",
-                f"Put before every text, the prompt comes to {size} bytes, and the limit is {self.max_body_bytes}. "
-                "Shorten it, or send fewer texts.",
-                "prompt",
+            size = prefix_size + len(text.encode())
+            if size > self.max_text_bytes:
+                cause = f"Input {index} has {size} bytes, and the limit is {self.max_text_bytes}, even if it is cut."
+                remedies = ("split the text", raise_limit("max_text_bytes"))
+                raise RequestError("input_too_long", cause, *remedies, param=param, index=index)
+        repeated_size = prefix_size * len(texts)
+        if repeated_size > self.max_body_bytes:
+            cause = (
+                f"Put before every text, the {prefix_param} comes to {repeated_size} bytes, "
+                f"and the limit is {self.max_body_bytes}."
             )
-
-    def check_reply(self, num_values: int, bytes_per_value: int, remedy: str) -> int:
-        """Returns the reply's size."""
-        if (size := num_values * bytes_per_value) > self.max_response_bytes:
-            if bytes_per_value == JSON_BYTES_PER_VALUE:
-                remedy += ", ask for the binary form (Accept: application/x-safetensors)"
-            raise RequestError(
-                "response_too_large",
-                f"The reply would take {brief(size)} bytes ({brief(num_values)} values), and the limit is "
-                f"{self.max_response_bytes}. {remedy}, or raise the server's --max-response-bytes.",
-            )
-        return size
+            raise RequestError("input_too_long", cause, "shorten it", "send fewer texts", param=prefix_param)

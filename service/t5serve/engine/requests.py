@@ -1,22 +1,56 @@
 """What can be asked of the engine. These models check what needs no model to check, and document the API."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from t5serve.errors import RequestError, brief
 
 T = TypeVar("T")
-Pooling = Literal["mean", "max", "first", "last", "model"]
 
-# Many programs write 100 as 100.0.
-WHOLE = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
-Count = Annotated[int, Field(ge=1), WHOLE]
+MAX_FACTORS = 2**20
+# Reading one more input costs as much as this many more characters.
+CHARACTERS_PER_INPUT = 64
+
+
+def _whole_float_as_int(value: object) -> object:
+    """Many programs write 100 as 100.0."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def _count_numbers(value: object, depth: int = 3) -> int:
+    if not isinstance(value, list) or depth == 0:
+        return 1
+    if value and isinstance(value[0], list):
+        return sum(_count_numbers(item, depth - 1) for item in value[: MAX_FACTORS + 1])
+    return len(value)
+
+
+def _few_enough_factors(value: object) -> object:
+    """Checking millions of numbers one by one would hold the GIL for seconds."""
+    if _count_numbers(value) > MAX_FACTORS:
+        raise ValueError(f"Input should have at most {MAX_FACTORS} numbers")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_whole_float_as_int)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
+# Any constraint makes pydantic read the string, and so refuse half of a surrogate pair.
+Text = Annotated[str, Field(min_length=0)]
 # fail_fast: a million bad items make one error, not a million.
 NonEmpty = Annotated[list[T], Field(min_length=1, fail_fast=True)]
-Indices = Annotated[list[Annotated[int, WHOLE]], Field(min_length=1, max_length=1024, fail_fast=True)]
-Spans = Annotated[list[Annotated[list[int], Field(min_length=2, max_length=2)]], Field(fail_fast=True)]
+Indices = Annotated[list[Whole], Field(min_length=1, max_length=1024, fail_fast=True)]
+CharacterRange = Annotated[list[Whole], Field(min_length=2, max_length=2)]
+CharacterRanges = Annotated[list[CharacterRange], Field(fail_fast=True)]
+Ids = NonEmpty[int] | NonEmpty[NonEmpty[int]]
 Factor = Annotated[float, Field(ge=-1000, le=1000, allow_inf_nan=False)]
+FactorByHead = NonEmpty[NonEmpty[Factor]]
+HeadMask = Annotated[FactorByHead | NonEmpty[FactorByHead], BeforeValidator(_few_enough_factors)]
+BiasScale = Annotated[Factor | FactorByHead, BeforeValidator(_few_enough_factors)]
+Pooling = Literal["mean", "max", "first", "last", "model"]
+Dtype = Literal["float32", "float16", "bfloat16"]
 
 TEXT = "One text or a list of texts. It is never cleaned or respaced, and may be empty."
 TRUNCATE = "Cut a longer text instead of refusing it. Default: false, or the server's --truncate."
@@ -26,17 +60,25 @@ LAYERS = "The layers to return, in this order. Negative counts from the end. Def
 HEADS = "The heads to return, in this order. Negative counts from the end. Default: all."
 
 
+def examples(*bodies: dict[str, Any]) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": list(bodies)})
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
 class TokenizeRequest(Body):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"text": "Hello world"}]})
+    model_config = examples({"text": "Hello world"})
 
-    text: str | NonEmpty[str] = Field(description=TEXT)
+    text: Text | NonEmpty[Text] = Field(description=TEXT)
+
+    def reading_size(self) -> int:
+        """About how many characters' worth of work it is to turn this request into tasks."""
+        return _size_of_texts(self.text)
 
 
-class InternalsRequest(Body):
+class SharedOptions(Body):
     """The options that /encode and /decode share."""
 
     max_length: Count | None = Field(
@@ -48,30 +90,39 @@ class InternalsRequest(Body):
     output_position_bias: bool = Field(False, description="The learned bias alone, with no mask in it.")
     layers: Indices | None = Field(None, description=LAYERS)
     heads: Indices | None = Field(None, description=HEADS)
-    dtype: Literal["float32", "float16", "bfloat16"] = Field(
+    head_mask: HeadMask | None = Field(
+        None,
+        description="`[all layers][all heads]` factors on the encoder's attention weights; 0 switches a head off. "
+        "`[texts][all layers][all heads]` gives each text its own.",
+    )
+    bias_scale: BiasScale | None = Field(
+        None,
+        description="A factor on the encoder's position bias, or `[all layers][all heads]` factors. "
+        "0 leaves a head blind to order.",
+    )
+    dtype: Dtype = Field(
         "float32", description="The type of the tensors. The 16-bit types are for the binary form only."
     )
 
 
-class _EncodeInputs(Body):
-    text: str | NonEmpty[str] | None = Field(None, description=TEXT)
-    input_ids: NonEmpty[int] | NonEmpty[NonEmpty[int]] | None = Field(
+class _TextOrIds(Body):
+    text: Text | NonEmpty[Text] | None = Field(None, description=TEXT)
+    input_ids: Ids | None = Field(
         None, description="Token ids, or a list of such lists. Used as given: no `</s>` is added, nothing is cut."
+    )
+    token_type_ids: Ids | None = Field(
+        None, description="Each token's segment, shaped like `input_ids`, for a model that has segments. Default: 0."
     )
 
 
-class EncodeRequest(InternalsRequest, _EncodeInputs):
+class EncodeRequest(SharedOptions, _TextOrIds):
     """Give either `text` or `input_ids`."""
 
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [
-                {"text": "Hello world"},
-                {"text": ["A first text.", "A second."], "pooling": "mean", "normalize": True},
-                {"text": "The cat sat.", "output_attentions": True, "layers": [-1], "heads": [0, 1]},
-                {"text": "One topic. Then another.", "spans": [[0, 10], [11, 24]]},
-            ]
-        }
+    model_config = examples(
+        {"text": "Hello world"},
+        {"text": ["A first text.", "A second."], "pooling": "mean", "normalize": True},
+        {"text": "The cat sat.", "output_attentions": True, "layers": [-1], "heads": [0, 1]},
+        {"text": "One topic. Then another.", "spans": [[0, 10], [11, 24]]},
     )
 
     pooling: Pooling | None = Field(
@@ -80,13 +131,14 @@ class EncodeRequest(InternalsRequest, _EncodeInputs):
         "`model` is the checkpoint's sentence-transformers modules, else `mean`.",
     )
     normalize: bool = Field(False, description="Scale each pooled vector to unit length.")
-    spans: Spans | NonEmpty[Spans] | None = Field(
+    keep_encoding: bool = Field(False, description="Return `encoding` beside the pooled vectors.")
+    spans: CharacterRanges | NonEmpty[CharacterRanges] | None = Field(
         None,
         description="For each text, `[start, end)` ranges of characters, each pooled over the tokens that overlap it "
         "after one pass over the whole text. Returns `span_embeddings`; `pooling` defaults to `model`.",
     )
-    prompt: str | None = Field(None, description=PROMPT)
-    prompt_name: str | None = Field(None, description=PROMPT_NAME)
+    prompt: Text | None = Field(None, description=PROMPT)
+    prompt_name: Text | None = Field(None, description=PROMPT_NAME)
     pad_to: Count | None = Field(None, description="Pad every text to this many tokens. Needs `padding`.")
     padding: Literal["masked", "attended", "zeroed"] | None = Field(
         None,
@@ -97,25 +149,51 @@ class EncodeRequest(InternalsRequest, _EncodeInputs):
     output_hidden_states: bool | Indices = Field(
         False, description="True for all, or indices into transformers' `hidden_states`; 0 is the embeddings."
     )
-    head_mask: NonEmpty[NonEmpty[Factor]] | None = Field(
-        None, description="`[all layers][all heads]` factors on the attention weights; 0 switches a head off."
+    output_head_stats: bool = Field(
+        False, description="Each selected head's entropy, distance and weight by bucket, averaged over the queries."
+    )
+    query_positions: Indices | None = Field(
+        None,
+        description="Token indices; negative counts from the end. "
+        "`attentions` and `position_bias` then have only these rows, in this order.",
     )
 
+    def reading_size(self) -> int:
+        added_to_each = len(self.prompt or "") + (self.pad_to or 0)
+        if self.input_ids is not None:
+            return sum(CHARACTERS_PER_INPUT + added_to_each + len(ids) for ids in as_id_lists(self.input_ids))
+        return _size_of_texts(self.text or "", added_to_each) + CHARACTERS_PER_INPUT * _count_numbers(self.spans)
 
-class DecodeRequest(InternalsRequest, TokenizeRequest):
+
+class DecodeRequest(SharedOptions, TokenizeRequest):
     """With `target` it is scored. Without, the decoder predicts greedily. `layers` and `heads` are the decoder's."""
 
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [
-                {"text": "translate English to German: The house is small."},
-                {"text": "translate English to German: Thank you.", "target": "Danke.", "output_attentions": True},
-            ]
-        }
+    model_config = examples(
+        {"text": "translate English to German: The house is small."},
+        {"text": "translate English to German: Thank you.", "target": "Danke.", "output_attentions": True},
     )
 
-    target: str | NonEmpty[str] | None = Field(None, description="One for each text. It is never cut.")
+    target: Text | NonEmpty[Text] | None = Field(None, description="One for each text. It is never cut.")
     max_new_tokens: Count | None = Field(None, description="The most tokens to predict. Default: 64.")
+    top_logprobs: Annotated[int, Field(ge=1, le=100), BeforeValidator(_whole_float_as_int)] | None = Field(
+        None, description="Also return this many of the likeliest tokens at each step."
+    )
+    decoder_head_mask: HeadMask | None = Field(None, description="As `head_mask`, for the decoder's masked attention.")
+    cross_attn_head_mask: HeadMask | None = Field(None, description="As `head_mask`, for the cross attention.")
+
+    def reading_size(self) -> int:
+        return _size_of_texts(self.text) + _size_of_texts(self.target or "")
+
+
+class RerankRequest(Body):
+    query: Text
+    texts: NonEmpty[Text]
+    truncate: bool | None = None
+    max_document_tokens: Count | None = None  # a longer document is cut, whatever `truncate` says
+    raw_scores: bool = False  # logits, in place of probabilities
+
+    def reading_size(self) -> int:
+        return _size_of_texts(self.texts, len(self.query))
 
 
 class BiasRequest(BaseModel):
@@ -129,9 +207,23 @@ class BiasRequest(BaseModel):
     layers: Indices | None = Field(None, description=LAYERS)
     heads: Indices | None = Field(None, description=HEADS)
 
+    def size(self, num_layers: int, num_heads: int) -> int:
+        """At most about how many values the result has."""
+        num_maps = len(self.layers or range(num_layers)) * len(self.heads or range(num_heads))
+        num_queries = self.query_length or 0
+        return num_maps * (32 + num_queries * (self.key_length or num_queries))
+
 
 def as_list(text: str | list[str]) -> list[str]:
     return [text] if isinstance(text, str) else text
+
+
+def as_id_lists(ids: list[Any]) -> list[list[int]]:
+    return [ids] if isinstance(ids[0], int) else ids
+
+
+def _size_of_texts(texts: str | list[str], added_to_each: int = 0) -> int:
+    return sum(CHARACTERS_PER_INPUT + added_to_each + len(text) for text in as_list(texts))
 
 
 def select(indices: list[int] | None, count: int, param: str) -> list[int]:
@@ -140,9 +232,6 @@ def select(indices: list[int] | None, count: int, param: str) -> list[int]:
         return list(range(count))
     for index in indices:
         if not -count <= index < count:
-            raise RequestError(
-                "invalid_value",
-                f"{param} has the index {brief(index)}, but this model has {count}. Use {-count} to {count - 1}.",
-                param,
-            )
+            cause = f"{param} has the index {brief(index)}, but this model has {count}."
+            raise RequestError("invalid_value", cause, f"use {-count} to {count - 1}", param=param)
     return [index % count for index in indices]

@@ -1,45 +1,29 @@
 """Put the app together: routes, pages, and the middleware that every request passes."""
 
-from collections.abc import Callable, Coroutine
-from importlib.metadata import version
-from inspect import iscoroutinefunction, signature
-from typing import Any
-
-from fastapi import FastAPI, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import FastAPI
 from starlette.routing import Route
 
 from t5serve.engine.engine import Engine
 from t5serve.http import openapi
 from t5serve.http.errors import add_error_handlers
 from t5serve.http.middleware.auth import RequireKey
-from t5serve.http.middleware.budget import Budget
-from t5serve.http.middleware.observing import Observe
+from t5serve.http.middleware.exchange import TrackExchanges
 from t5serve.http.routes.model import add_model_routes
 from t5serve.http.routes.openai import add_openai_routes
 from t5serve.http.routes.pages import add_pages
 from t5serve.http.routes.status import add_status_routes
 
 
-class DirectRoute(APIRoute):
-    """A handler that takes only the request is called directly. FastAPI's work on arguments slows a short query."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        is_direct = iscoroutinefunction(self.endpoint) and list(signature(self.endpoint).parameters) == ["request"]
-        return self.endpoint if is_direct else super().get_route_handler()
-
-
 def create_app(engine: Engine, api_key: str | None = None) -> FastAPI:
     app = FastAPI(
         title="t5serve",
-        version=version("t5serve"),
+        version=engine.info.version,
         summary="A T5 encoder's per-token encodings, attention weights and position bias.",
         docs_url=None,  # FastAPI's own pages load their scripts from the internet
         redoc_url=None,
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.router.route_class = DirectRoute
     app.state.engine = engine
     add_error_handlers(app)
     add_model_routes(app, engine)
@@ -48,10 +32,9 @@ def create_app(engine: Engine, api_key: str | None = None) -> FastAPI:
     add_pages(app)
 
     # From the inside out.
-    app.add_middleware(Budget, max_bytes=engine.limits.max_inflight_bytes)
     if api_key is not None:
         app.add_middleware(RequireKey, key=api_key)
         openapi.declare_key(app)
     routes = {route.path for route in app.routes if isinstance(route, Route)}
-    app.add_middleware(Observe, routes=routes, registry=engine.metrics.registry)
+    app.add_middleware(TrackExchanges, engine=engine, routes=routes)
     return app

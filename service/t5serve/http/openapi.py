@@ -5,12 +5,12 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel
 
+from t5serve.http.headers import JSON, PLAIN_TEXT, SAFETENSORS
 from t5serve.http.middleware.auth import is_open
 from t5serve.http.schemas import ErrorReply
-from t5serve.http.writing import JSON, SAFETENSORS
 
 MEANINGS = {
-    400: "The body is not JSON, or not UTF-8.",
+    400: "The body cannot be read as it is labelled.",
     401: "The server needs an API key, and it is missing or wrong.",
     413: "The body is over the limit.",
     422: "A bad value, a text or a reply over its limit, or an output that this model lacks.",
@@ -20,10 +20,15 @@ MEANINGS = {
 }
 
 
+def inference(request: type[BaseModel], reply: Any, *, binary: bool = False) -> dict[str, Any]:
+    """The options of a route that runs the model."""
+    return {"response_model": reply, "responses": replies(*MEANINGS, binary=binary), "openapi_extra": body(request)}
+
+
 def replies(*error_statuses: int, binary: bool = False) -> dict[int | str, dict[str, Any]]:
-    described: dict[int | str, dict[str, Any]] = {
-        status: {"model": ErrorReply, "description": MEANINGS[status]} for status in error_statuses
-    }
+    described: dict[int | str, dict[str, Any]] = {}
+    for status in error_statuses:
+        described[status] = {"model": ErrorReply, "description": MEANINGS[status]}
     if binary:
         described[200] = {
             "description": f"JSON, or with `Accept: {SAFETENSORS}` a safetensors file of the tensors, "
@@ -38,21 +43,23 @@ def declare_key(app: FastAPI) -> None:
     schema = app.openapi()  # FastAPI keeps this object
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in schema["paths"].items():
-        for operation in [] if is_open(path) else operations.values():
-            operation["security"] = [{"key": []}]
+        for method, operation in operations.items():
+            if not is_open(method.upper(), path):
+                operation["security"] = [{"key": []}]
 
 
-def body(model: type[BaseModel], *, plain_text: bool = True) -> dict[str, Any]:
-    schema = model.model_json_schema()
-    content = {JSON: {"schema": schema, "example": schema["examples"][0]}}
-    if plain_text:
-        content["text/plain"] = {"schema": {"type": "string"}, "example": "Hello world"}
+def body(kind: type[BaseModel]) -> dict[str, Any]:
+    schema = kind.model_json_schema()
+    named_examples = {", ".join(example): {"value": example} for example in schema["examples"]}
+    content = {JSON: {"schema": schema, "examples": named_examples}}
+    if "text" in kind.model_fields:
+        content[PLAIN_TEXT] = {"schema": {"type": "string"}, "example": "Hello world"}
     return {"requestBody": {"required": True, "content": content}}
 
 
-def query(model: type[BaseModel]) -> dict[str, Any]:
+def query(kind: type[BaseModel]) -> dict[str, Any]:
     parameters = []
-    for name, schema in model.model_json_schema()["properties"].items():
+    for name, schema in kind.model_json_schema()["properties"].items():
         description = schema.pop("description")
         if "anyOf" in schema:  # a query has no null: an optional parameter is left out
             schema |= schema.pop("anyOf")[0]

@@ -1,86 +1,66 @@
-"""Read a request's body or query into one of the engine's request models, or say what is wrong with it."""
+"""Read a request's body or query into a request model, or say what is wrong with it."""
 
-import asyncio
-import difflib
+import codecs
+import json
 import re
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import orjson
 from fastapi import Request
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
-from t5serve.errors import RequestError, brief
-from t5serve.http.middleware.budget import STALL_SECONDS
+from t5serve.engine.validation import validate
+from t5serve.errors import RequestError, brief, raise_limit
+from t5serve.http.headers import PLAIN_TEXT, MediaType
 
-Model = TypeVar("Model", bound=BaseModel)
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 REPEATED_PARAMETERS = ("layers", "heads")
 MAX_CONTAINERS = 250_000
 JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+# Python decodes these too, but they are not character sets.
+NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined")
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
-    """Stops at the limit, whether or not the client declared a length."""
+    """Stops at the limit, whether or not the caller declared a length."""
+    coding = request.headers.get("content-encoding", "")
+    if coding.lower() not in ("", "identity"):
+        cause = f"Content-Encoding {brief(coding)} is not supported."
+        raise RequestError("invalid_body", cause, "send the body uncompressed, without that header")
     _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     body = bytearray()
     try:
-        async with asyncio.timeout(STALL_SECONDS) as stall:
-            async for chunk in request.stream():
-                body += chunk
-                _check_size(len(body), max_bytes)
-                request.state.lease.take(len(chunk))
-                stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
-    except (ClientDisconnect, TimeoutError):
-        raise RequestError("invalid_body", "The connection closed or stalled before the body ended.") from None
+        async for chunk in request.stream():
+            _check_size(len(body) + len(chunk), max_bytes)
+            request.state.exchange.lease.take(len(chunk))
+            body += chunk
+    except ClientDisconnect:
+        raise RequestError("caller_left", "The connection closed before the body ended.") from None
     return bytes(body)
 
 
 def _check_size(size: int, max_bytes: int) -> None:
     if size > max_bytes:
-        raise RequestError(
-            "body_too_large",
-            f"The body is over the limit of {max_bytes} bytes. "
-            "Send it in several requests, or raise the server's --max-body-bytes.",
-        )
+        cause = f"The body is over the limit of {max_bytes} bytes."
+        raise RequestError("body_too_large", cause, "send it in several requests", raise_limit("max_body_bytes"))
 
 
-def parse_body(model: type[Model], body: bytes, content_type: str) -> Model:
-    """`text/plain` is one text. All else is JSON, since `curl -d` labels its JSON a form."""
-    try:
-        text = body.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        message = f"The body is not UTF-8 (at byte {error.start}). Save or send it as UTF-8."
-        raise RequestError("invalid_body", message) from None
-    if content_type.partition(";")[0].strip().lower() == "text/plain" and "text" in model.model_fields:
-        return _validate(model, {"text": text})
-    _check_containers(text)
-    try:
-        fields = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        raise RequestError(
-            "invalid_body",
-            f'The body is not JSON: {error}. Send {{"text": "..."}}, or bare text as Content-Type: text/plain.',
-        ) from None
-    if not isinstance(fields, dict):
-        message = f'The body is {brief(fields)}, but must be a JSON object, such as {{"text": "..."}}.'
-        raise RequestError("invalid_value", message)
-    return _validate(model, fields)
+def parse_body(kind: type[Parsed], body: bytes, media_type: MediaType) -> Parsed:
+    """`text/plain` is one text, on a route that has `text`. All else is JSON, since `curl -d` calls its JSON a form."""
+    if media_type.name.startswith("multipart/"):
+        raise RequestError("invalid_body", "A multipart body is not supported.", *_ways_to_send(kind))
+    text = _decode(body, media_type.charset)
+    if media_type.name == PLAIN_TEXT and "text" in kind.model_fields:
+        _refuse_mislabelled_json(kind, text)
+        return validate(kind, {"text": text})
+    return validate(kind, _parse_json(kind, text))
 
 
-def _check_containers(text: str) -> None:
-    """Millions of tiny lists fit in a body, and parsing them would take a gigabyte and stall every other request."""
-
-    def count(json: str) -> int:
-        return json.count("[") + json.count("{")
-
-    if count(text) > MAX_CONTAINERS and (found := count(JSON_STRING.sub("", text))) > MAX_CONTAINERS:
-        message = f"The body holds {found} lists and objects, and the limit is {MAX_CONTAINERS}. Send several requests."
-        raise RequestError("invalid_value", message)
-
-
-def parse_query(model: type[Model], query: QueryParams) -> Model:
+def parse_query(kind: type[Parsed], query: QueryParams) -> Parsed:
     fields: dict[str, Any] = {}
     for name in query:
         values = query.getlist(name)
@@ -88,32 +68,73 @@ def parse_query(model: type[Model], query: QueryParams) -> Model:
             fields[name] = ",".join(values).split(",")  # heads=0,1 as well as heads=0&heads=1
         else:
             fields[name] = values[0] if len(values) == 1 else values
-    return _validate(model, fields)
+    return validate(kind, fields)
 
 
-def _validate(model: type[Model], fields: dict[str, Any]) -> Model:
-    known = list(model.model_fields)
-    if (unknown := next((name for name in fields if name not in known), None)) is not None:
-        close = difflib.get_close_matches(unknown[:64].lower(), known, n=1)
-        remedy = f"Did you mean {close[0]}?" if close else f"The fields are: {', '.join(known)}."
-        raise RequestError("invalid_value", f"Unknown field {brief(unknown)}. {remedy}", unknown[:64])
+def _decode(body: bytes, charset: str) -> str:
     try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise _explain(error) from None
+        if codecs.lookup(charset).name in NOT_CHARSETS:
+            raise LookupError
+        return body.decode(charset).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        cause = f"The body is not {charset[:40].upper()} (at byte {error.start})."
+        raise RequestError("invalid_body", cause, "send it as UTF-8", "name its charset in Content-Type") from None
+    except (LookupError, ValueError):
+        cause = f"Content-Type names the charset {brief(charset)}, which is not supported."
+        raise RequestError("invalid_body", cause, "send the body as UTF-8") from None
 
 
-def _explain(error: ValidationError) -> RequestError:
-    """A union reports an error for each of its members. The member that read furthest is the one meant."""
-    details = error.errors(include_url=False)
-    field = str(details[0]["loc"][0])
-    if details[0]["type"] == "missing":
-        return RequestError("invalid_value", f"{field} is required.", field)
-    paths = [([step for step in d["loc"] if isinstance(step, int)], d) for d in details if d["loc"][0] == field]
-    furthest = max(path for path, _ in paths)
-    meant = [detail for path, detail in paths if path == furthest]
-    meant = [detail for detail in meant if not detail["type"].endswith("_type")] or meant
-    rules = dict.fromkeys(d["msg"].partition(" should ")[2].replace(" after validation", "") for d in meant)
-    place = field + "".join(f"[{index}]" for index in furthest)
-    rule = f"it should {' or '.join(rules)}" if all(rules) else meant[0]["msg"]
-    return RequestError("invalid_value", f"{place} is {brief(meant[0]['input'])}, but {rule}.", field)
+def _refuse_mislabelled_json(kind: type[BaseModel], text: str) -> None:
+    """A browser's `fetch` labels any string text/plain, and its caller would get the encoding of the JSON's source."""
+    if not text.lstrip().startswith("{"):
+        return
+    try:
+        fields = _parse_json(kind, text)
+    except RequestError:
+        return
+    if fields.keys() & kind.model_fields.keys() & {"text", "input_ids"}:
+        raise RequestError(
+            "invalid_body",
+            "The body is a JSON request, but it is labelled text/plain, which means one text to encode.",
+            "send the header Content-Type: application/json",
+        )
+
+
+def _parse_json(kind: type[BaseModel], text: str) -> dict[str, Any]:
+    _check_containers(text)
+    try:
+        fields = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" in error.msg:  # json lets half of a pair through, and validation then names its text
+            with suppress(ValueError, RecursionError):
+                validate(kind, _as_object(kind, json.loads(text)))
+        raise RequestError("invalid_body", f"The body is not JSON: {error}.", *_ways_to_send(kind)) from None
+    return _as_object(kind, fields)
+
+
+def _as_object(kind: type[BaseModel], value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise RequestError("invalid_value", f"The body is {brief(value)}, not a JSON object.", *_ways_to_send(kind))
+    return value
+
+
+def _ways_to_send(kind: type[BaseModel]) -> list[str]:
+    extra: Any = kind.model_config["json_schema_extra"]
+    ways = [f"send JSON such as {json.dumps(extra['examples'][0])}"]
+    if "text" in kind.model_fields:
+        ways.append("bare text as Content-Type: text/plain")
+    return ways
+
+
+def _check_containers(text: str) -> None:
+    """Millions of tiny lists fit in a body, and parsing them would take a gigabyte and stall every other request."""
+
+    def count_brackets(source: str) -> int:
+        return source.count("[") + source.count("{")
+
+    if count_brackets(text) <= MAX_CONTAINERS:
+        return
+    num_containers = count_brackets(JSON_STRING.sub("", text))
+    if num_containers > MAX_CONTAINERS:
+        cause = f"The body holds {num_containers} lists and objects, and the limit is {MAX_CONTAINERS}."
+        raise RequestError("invalid_value", cause, "send several requests")

@@ -1,110 +1,141 @@
-"""Write a reply as JSON or safetensors. Arrays go straight to bytes, and never become Python lists."""
+"""Write a reply as JSON or safetensors. Tensors go straight to bytes, and never become Python lists."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import orjson
 from fastapi import Response
-from numpy.typing import NDArray
 from starlette.types import Receive, Scope, Send
 
-from t5serve.http.middleware.budget import STALL_SECONDS
+from t5serve.engine.cost import ReplyForm
+from t5serve.http.headers import JSON, SAFETENSORS
+from t5serve.http.waiting import Caller
+from t5serve.results import Tensor
 
-JSON = "application/json"
-SAFETENSORS = "application/x-safetensors"
+AS_JSON = ReplyForm(bytes_per_value=16)  # a number's digits, and the tensor that it is written from
+AS_SAFETENSORS = ReplyForm(max_label_bytes=100_000_000)  # the library reads no longer header
 
-# orjson holds the GIL, so a large reply is written in pieces of this many values, a few milliseconds each.
+# orjson holds the GIL, so a large tensor is written in pieces of this many values, a few milliseconds each.
 PIECE_VALUES = 65536
 CHUNK_BYTES = 2**18
 TYPE_NAMES = {"float32": "F32", "float16": "F16", "uint16": "BF16", "int32": "I32"}  # numpy has no bfloat16
 
 
-def wants_binary(accept: str) -> bool:
-    """Whether the Accept header names safetensors, and does not prefer JSON."""
-    quality = {}
-    for entry in accept.lower().replace(" ", "").split(","):
-        kind, _, parameters = entry.partition(";")
-        # A quality is 0 to 1 with up to three decimals, so padded ones compare as text.
-        quality[kind] = (parameters.partition("q=")[2] or "1").replace(".", "").ljust(4, "0")
-    return quality.get(SAFETENSORS, "0000") >= max(quality.get(JSON, "0001"), "0001")
-
-
-class Reply(Response):
-    """A body in pieces, sent at the pace at which the client reads: the socket's buffer holds no second copy."""
+class PacedResponse(Response):
+    """A body in pieces, sent at the pace at which the caller reads: the socket's buffer holds no second copy."""
 
     def __init__(self, pieces: list[memoryview], media_type: str) -> None:
-        headers = {"content-length": str(sum(map(len, pieces))), "vary": "Accept"}
-        super().__init__(headers=headers, media_type=media_type)
+        self._size = sum(map(len, pieces))
         self._pieces = pieces
+        super().__init__(headers={"content-length": str(self._size), "vary": "Accept"}, media_type=media_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        with suppress(TimeoutError):  # the server closes a connection whose reply is unfinished
-            chunk: list[memoryview] = []
-            size = 0
-            for piece in self._pieces:
-                for start in range(0, len(piece), CHUNK_BYTES):
-                    if size >= CHUNK_BYTES:
-                        await _send_chunk(send, chunk, more=True)
-                        chunk, size = [], 0
-                    chunk.append(piece[start : start + CHUNK_BYTES])
-                    size += len(chunk[-1])
-            await _send_chunk(send, chunk, more=False)
+        if self._size <= CHUNK_BYTES:
+            return await send({"type": "http.response.body", "body": b"".join(self._pieces)})
+        with Caller(receive) as caller:
+            for chunk in self._chunks():
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await asyncio.sleep(0)  # a fast reader never makes `send` wait, and others need their turn
+                if caller.has_left:
+                    return
+        await send({"type": "http.response.body", "body": self._pieces[-1][-1:].tobytes()})
+
+    def _chunks(self) -> Iterator[bytes]:
+        """All but the last byte. A caller that has had that may hang up, and has still been answered."""
+        chunk = bytearray()
+        for piece in [*self._pieces[:-1], self._pieces[-1][:-1]]:
+            for start in range(0, len(piece), CHUNK_BYTES):
+                chunk += piece[start : start + CHUNK_BYTES]
+                if len(chunk) >= CHUNK_BYTES:
+                    yield bytes(chunk)
+                    chunk.clear()
+        yield bytes(chunk)
 
 
-async def _send_chunk(send: Send, chunk: list[memoryview], *, more: bool) -> None:
-    async with asyncio.timeout(STALL_SECONDS):
-        await send({"type": "http.response.body", "body": b"".join(chunk), "more_body": more})
+def present_fields(result: object) -> dict[str, Any]:
+    """A result's fields, without those that were not asked for."""
+    return {name: value for name, value in vars(result).items() if value is not None}
 
 
-def json_reply(content: dict[str, Any]) -> Reply:
-    return Reply([memoryview(part) for part in _json_parts(content)], JSON)
+def move_tensors(fields: dict[str, Any], tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Any]:
+    """Puts the tensors among the fields into `tensors`, and returns the rest."""
+    rest = {}
+    for name, value in fields.items():
+        if isinstance(value, np.ndarray):
+            tensors[prefix + name] = value
+        else:
+            rest[name] = value
+    return rest
 
 
-def binary_reply(content: dict[str, Any], tensors: dict[str, NDArray[Any]]) -> Reply:
-    """A safetensors file, with the rest of the reply as JSON in its metadata.
+def json_reply(content: object) -> Response:
+    """An iterator in the content is written as a list, item by item."""
+    return PacedResponse([memoryview(piece) for piece in _json_pieces(content)], JSON)
+
+
+def binary_reply(content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Response:
+    """A safetensors file, with `content` as JSON in its metadata. Writing the content may add to `tensors`.
 
     The arrays are sent from where they lie. The library's writer would copy them twice, holding the GIL.
     """
-    header: dict[str, Any] = {"__metadata__": {"response": b"".join(_json_parts(content)).decode()}}
-    pieces, end = [], 0
+    response = b"".join(_json_pieces(content)).decode()
+    header: dict[str, Any] = {"__metadata__": {"response": response}}
+    pieces = []
+    offset = 0
     for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": TYPE_NAMES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": (start, end)}
-        pieces.append(tensor.ravel().view(np.uint8).data)
+        offsets = (offset, offset + tensor.nbytes)
+        header[name] = {"dtype": TYPE_NAMES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
+        offset += tensor.nbytes
+        if tensor.size:
+            pieces.append(tensor.ravel().view(np.uint8).data)
     text = orjson.dumps(header)
     text += b" " * (-len(text) % 8)  # aligns the data
-    return Reply([memoryview(len(text).to_bytes(8, "little") + text), *pieces], SAFETENSORS)
+    return PacedResponse([memoryview(len(text).to_bytes(8, "little") + text), *pieces], SAFETENSORS)
 
 
-def num_values(value: object) -> int:
-    """The size of all arrays in a reply, or in a part of one."""
-    if isinstance(value, np.ndarray):
-        return value.size
-    if isinstance(value, dict):
-        return sum(map(num_values, value.values()))
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return sum(map(num_values, value))
-    return 0
-
-
-def _json_parts(value: Any) -> Iterator[bytes]:
-    if num_values(value) <= PIECE_VALUES:
+def _json_pieces(value: object) -> Iterator[bytes]:
+    if isinstance(value, Iterator):
+        yield from _list_pieces(map(_json_pieces, value))
+    elif not _needs_pieces(value):
         yield _dump(value)
     elif isinstance(value, dict):
         for index, (name, item) in enumerate(value.items()):
             yield (b"," if index else b"{") + _dump(name) + b":"
-            yield from _json_parts(item)
+            yield from _json_pieces(item)
         yield b"}"
-    else:
-        step = max(1, PIECE_VALUES * len(value) // num_values(value)) if isinstance(value, np.ndarray) else 1
-        for index in range(0, len(value), step):
-            yield b"," if index else b"["
-            yield from _json_parts(value[index]) if step == 1 else [_dump(value[index : index + step])[1:-1]]
-        yield b"]"
+    elif isinstance(value, np.ndarray):
+        yield from _list_pieces(_tensor_items(value))
+
+
+def _needs_pieces(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_needs_pieces, value.values()))
+    if isinstance(value, np.ndarray):
+        return value.size > PIECE_VALUES
+    return isinstance(value, Iterator)
+
+
+def _tensor_items(tensor: Tensor) -> Iterator[Iterable[bytes]]:
+    """Its items along the first axis, several at a time if they are small."""
+    items_per_piece = PIECE_VALUES * len(tensor) // tensor.size
+    if items_per_piece <= 1:
+        yield from map(_json_pieces, tensor)
+        return
+    for start in range(0, len(tensor), items_per_piece):
+        without_brackets = _dump(tensor[start : start + items_per_piece])[1:-1]
+        yield [without_brackets]
+
+
+def _list_pieces(items: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+    yield b"["
+    for index, pieces in enumerate(items):
+        if index:
+            yield b","
+        yield from pieces
+    yield b"]"
 
 
 def _dump(value: object) -> bytes:

@@ -4,19 +4,21 @@ import numpy as np
 
 from t5serve.bundle.manifest import Probe
 from t5serve.errors import SetupError
-from t5serve.runtime.graph import Text
-from t5serve.runtime.session import Runner
+from t5serve.runtime.interface import EncoderInput
+from t5serve.runtime.session import Session
 
 
-def probe_error(session: Runner, probe: Probe) -> float:
+def probe_error(session: Session, probe: Probe) -> float:
     """The largest distance of a mean encoding from its reference, as a share of the reference's length."""
-    encoding = session.run([Text(np.array(ids, np.int64), len(ids)) for ids in probe.input_ids], {})["encoding"]
-    ends = np.cumsum([len(ids) for ids in probe.input_ids])
-    means = np.stack([rows.mean(axis=0) for rows in np.split(encoding, ends[:-1])])
-    return float((np.linalg.norm(means - probe.means, axis=1) / np.linalg.norm(probe.means, axis=1)).max())
+    texts = []
+    for ids in probe.input_ids:
+        texts.append(EncoderInput(np.array(ids, np.int64), len(ids), taps=(), mean_rows=slice(0, len(ids))))
+    means = np.stack([output["mean"] for output in session.encoder.run(texts)])
+    distances = np.linalg.norm(means - probe.means, axis=1)
+    return float((distances / np.linalg.norm(probe.means, axis=1)).max())
 
 
-def check_probe(session: Runner, probe: Probe) -> None:
+def check_probe(session: Session, probe: Probe) -> None:
     """As the first run, this also warms the session."""
     try:
         error = probe_error(session, probe)

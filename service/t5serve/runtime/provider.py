@@ -2,13 +2,14 @@
 
 import ctypes
 import logging
+import mmap
 import sys
-from pathlib import Path
 
 import onnxruntime
 
 from t5serve.bundle.manifest import Precision
 from t5serve.errors import SetupError
+from t5serve.runtime.graph import Graph
 
 log = logging.getLogger("t5serve")
 
@@ -23,7 +24,10 @@ def check_device(device: str, precision: Precision) -> None:
         _without_cuda(device, precision, obstacle)
 
 
-def open_graph(path: Path, precision: Precision, device: str, threads: int) -> onnxruntime.InferenceSession:
+GraphFiles = tuple[bytes, str, mmap.mmap]
+
+
+def open_graph(path: GraphFiles, precision: Precision, device: str, threads: int) -> Graph:
     """`device` is `auto`, `cpu`, `cuda` or `cuda:N`."""
     check_device(device, precision)
     if device != "cpu":
@@ -34,11 +38,11 @@ def open_graph(path: Path, precision: Precision, device: str, threads: int) -> o
             log.info("Device: cpu, because %s", error)
         else:
             log.info("Device: cuda, which onnxruntime could start.")
-            return session
+            return Graph(session)
     try:
-        return _load(path, CPU_PROVIDER, {}, threads)
+        return Graph(_load(path, CPU_PROVIDER, {}, threads))
     except Exception as error:
-        raise SetupError(f"onnxruntime cannot load {path}: {error}") from None
+        raise SetupError(f"onnxruntime cannot load the graph: {error}") from None
 
 
 def _cuda_obstacle(precision: Precision) -> str | None:
@@ -66,7 +70,7 @@ def _check_cpu(precision: Precision, reason: str) -> None:
         raise SetupError(f"{precision} runs only on CUDA, but {reason} For a CPU, use --precision fp32 or int8.")
 
 
-def _open_cuda(path: Path, precision: Precision, index: int, threads: int) -> onnxruntime.InferenceSession:
+def _open_cuda(path: GraphFiles, precision: Precision, index: int, threads: int) -> onnxruntime.InferenceSession:
     if obstacle := _cuda_obstacle(precision):
         raise SetupError(obstacle)
     onnxruntime.preload_dlls()
@@ -80,7 +84,9 @@ def _open_cuda(path: Path, precision: Precision, index: int, threads: int) -> on
     return session
 
 
-def _load(path: Path, provider: str, provider_options: dict[str, int], threads: int) -> onnxruntime.InferenceSession:
+def _load(
+    path: GraphFiles, provider: str, provider_options: dict[str, int], threads: int
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
@@ -88,5 +94,7 @@ def _load(path: Path, provider: str, provider_options: dict[str, int], threads: 
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # A memory plan holds for one set of shapes, and ours never repeat: the plans would only pile up.
     options.enable_mem_pattern = False
+    model, name, weights = path
+    options.add_external_initializers_from_files_in_memory([name], [weights], [len(weights)])
     # Without enable_fallback=False, a failed run on CUDA would move the session to the CPU for good.
-    return onnxruntime.InferenceSession(path, options, providers=[(provider, provider_options)], enable_fallback=False)
+    return onnxruntime.InferenceSession(model, options, providers=[(provider, provider_options)], enable_fallback=False)

@@ -1,54 +1,136 @@
-"""The attention's internals for the layers and heads that a request selects, in either half of the model."""
+"""Attention weights, worked out from tapped queries and keys: the fused kernels keep none.
 
-from collections.abc import Mapping
+They are made in blocks of a few heads and rows, so that working memory stays small at any length.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from t5serve.bundle.manifest import Architecture
-from t5serve.engine.outputs.bias import Bias, no_bias_error
-from t5serve.engine.requests import InternalsRequest, select
-from t5serve.runtime.graph import Floats
+from t5serve.engine.outputs.bias import BiasTables, diagonals, no_bias_error, spread
+from t5serve.engine.outputs.dtypes import Caster
+from t5serve.engine.requests import SharedOptions, select
+from t5serve.results import Tensor
+from t5serve.runtime.interface import Activations, Floats, Integers
+
+BLOCK_VALUES = 2**18
 
 
-class Internals:
-    def __init__(self, request: InternalsRequest, arch: Architecture, bias: Bias | None) -> None:
+@dataclass(frozen=True)
+class TappedAttention:
+    """One text's attention in every layer."""
+
+    activations: Activations
+    cross: bool = False  # the decoder's, on the source: it has taps of its own, and no bias
+    causal: bool = False
+    num_keys: int | None = None  # later keys are pads, and hidden
+    bias_scale: Floats | None = None  # [all layers, all heads]
+    head_mask: Floats | None = None  # [all layers, all heads]
+
+    def rows(self, kind: str, layer: int) -> Floats:
+        prefix = "cross_" if self.cross else ""
+        return self.activations[f"{prefix}{kind}.{layer}"]
+
+
+@dataclass(frozen=True)
+class Block:
+    layer: int  # a place among the selected layers
+    heads: slice  # places among the selected heads
+    rows: slice  # places among the query positions
+    weights: Floats  # [heads, rows, keys that are not hidden], before any head mask
+
+
+class HeadSelection:
+    """The layers and heads that a request selects in one stack, and the tensors that are made for them."""
+
+    def __init__(self, request: SharedOptions, arch: Architecture, bias: BiasTables | None) -> None:
         if request.output_position_bias and bias is None:
             raise no_bias_error(arch, "output_position_bias")
-        self._arch, self._bias = arch, bias
+        self._arch = arch
+        self.bias = bias
         self.layers = select(request.layers, arch.num_layers, "layers")
         self.heads = select(request.heads, arch.num_heads, "heads")
         self.num_maps = len(self.layers) * len(self.heads)
         self.num_bias_maps = self.num_maps if arch.bias_per_layer else len(self.heads)
 
-    def position_bias(self, length: int) -> Floats:
-        """[tables, heads, n, n], or a zero that broadcasts to it."""
-        if self._bias is None:
-            return np.zeros((1, 1, 1, 1), np.float32)
-        return self._bias.select(self.layers, self.heads).position_bias(length, length)
+    def attentions(self, name: str, attention: TappedAttention, positions: Integers, caster: Caster) -> Tensor:
+        """[layers, heads, positions, keys]"""
+        num_keys = len(attention.rows("keys", self.layers[0]))
+        result = caster.zeros(len(self.layers), len(self.heads), len(positions), num_keys)
+        for block in self.blocks(attention, positions):
+            weights = block.weights
+            if attention.head_mask is not None:
+                weights *= attention.head_mask[self.layers[block.layer], self.heads[block.heads], None, None]
+            caster.cast_into(result[block.layer, block.heads, block.rows, : weights.shape[-1]], name, weights)
+        return result
 
-    def by_head(self, rows: Floats) -> Floats:
-        """[n, all heads * d_kv] -> [selected heads, n, d_kv]"""
-        return rows.reshape(len(rows), -1, self._arch.d_kv).swapaxes(0, 1)[self.heads]
+    def position_bias(self, length: int, positions: Integers, caster: Caster) -> Tensor:
+        """[tables, heads, positions, keys]: the learned values."""
+        assert self.bias is not None
+        layers = self.layers if self._arch.bias_per_layer else [0]
+        buckets = self.bias.buckets(diagonals(length, length))
+        result = caster.zeros(len(layers), len(self.heads), len(positions), length)
+        for place, layer in enumerate(layers):
+            table = caster.cast("position_bias", self.bias.table_of(layer)[self.heads])
+            for heads, rows in self._block_ranges(len(positions), length):
+                result[place, heads, rows] = spread(table[heads].take(buckets, axis=1), length)[:, positions[rows]]
+        return result
 
-    def attentions(
-        self, rows: Mapping[str, Floats], bias: Floats | None, mask: Floats | None, kind: str = ""
-    ) -> Floats:
-        """The fused kernel keeps no weights, so they are worked out again from the queries and keys in `rows`.
-
-        `mask` is added to every head's scores. `kind` is the prefix of the rows' names.
-        """
-        num_queries, num_keys = (len(rows[f"{kind}{name}.{self.layers[0]}"]) for name in ("queries", "keys"))
-        attentions = np.empty((len(self.layers), len(self.heads), num_queries, num_keys), np.float32)
-        # The bias of a diagonal is a view that runs backwards: a copy is added several times faster.
-        biases = None if bias is None else np.broadcast_to(np.ascontiguousarray(bias), attentions.shape)
+    def projections(self, kind: str, activations: Activations, caster: Caster) -> Tensor:
+        """The queries, keys or values: [layers, heads, n, d_kv]"""
+        length = len(activations[f"{kind}.{self.layers[0]}"])
+        result = caster.zeros(len(self.layers), len(self.heads), length, self._arch.d_kv)
         for place, layer in enumerate(self.layers):
-            queries, keys = (self.by_head(rows[f"{kind}{name}.{layer}"]) for name in ("queries", "keys"))
-            weights = np.matmul(queries * self._arch.attention_scale, keys.mT, out=attentions[place])
-            if biases is not None:
-                weights += biases[place]
-            if mask is not None:
-                weights += mask
-            weights -= weights.max(axis=-1, keepdims=True)
-            np.exp(weights, out=weights)
-            weights *= 1 / weights.sum(axis=-1, keepdims=True)
-        return attentions
+            by_head = self._by_head(activations[f"{kind}.{layer}"])
+            for heads, rows in self._block_ranges(length, self._arch.d_kv):
+                caster.cast_into(result[place, heads, rows], kind, by_head[self.heads[heads], rows])
+        return result
+
+    def blocks(self, attention: TappedAttention, positions: Integers) -> Iterator[Block]:
+        for place, layer in enumerate(self.layers):
+            queries = self._by_head(attention.rows("queries", layer))
+            keys = self._by_head(attention.rows("keys", layer))[:, : attention.num_keys]
+            num_keys = keys.shape[1]
+            bias = self._scaled_bias(attention, layer, queries.shape[1], num_keys)
+            for heads, rows in self._block_ranges(len(positions), num_keys):
+                index = np.ix_(self.heads[heads], positions[rows])
+                scores = (queries[index] * self._arch.attention_scale) @ keys[self.heads[heads]].mT
+                if bias is not None:
+                    scores += bias[index]
+                if attention.causal:
+                    scores[:, np.arange(num_keys) > positions[rows, None]] = -np.inf
+                yield Block(place, heads, rows, _softmax(scores))
+
+    def _scaled_bias(self, attention: TappedAttention, layer: int, num_queries: int, num_keys: int) -> Floats | None:
+        """[all heads, queries, keys], as a view."""
+        if self.bias is None or attention.cross:
+            return None
+        table = self.bias.table_of(layer)
+        if attention.bias_scale is not None:
+            table = table * attention.bias_scale[layer, :, None]
+        buckets = self.bias.buckets(diagonals(num_queries, num_keys))
+        return spread(table.take(buckets, axis=1), num_keys)
+
+    def _block_ranges(self, num_rows: int, num_columns: int) -> Iterator[tuple[slice, slice]]:
+        """Ranges of the selected heads and of the rows, which together cover them all."""
+        d_kv = self._arch.d_kv
+        rows_per_block = min(num_rows, max(d_kv, BLOCK_VALUES // num_columns))
+        # A block also holds copies of its heads' queries and keys.
+        heads_per_block = max(1, BLOCK_VALUES // (max(rows_per_block, d_kv) * max(num_columns, d_kv)))
+        for first_head in range(0, len(self.heads), heads_per_block):
+            for first_row in range(0, num_rows, rows_per_block):
+                yield slice(first_head, first_head + heads_per_block), slice(first_row, first_row + rows_per_block)
+
+    def _by_head(self, rows: Floats) -> Floats:
+        """[n, all heads * d_kv] -> [all heads, n, d_kv], as a view."""
+        return rows.reshape(len(rows), -1, self._arch.d_kv).swapaxes(0, 1)
+
+
+def _softmax(scores: Floats) -> Floats:
+    """In place, along the last axis."""
+    scores -= scores.max(axis=-1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores *= 1 / scores.sum(axis=-1, keepdims=True)
+    return scores

@@ -1,8 +1,11 @@
-"""The position bias and its buckets, read from the tables in the bundle. No inference is involved."""
+"""The position bias and its buckets, read from the tables in the bundle. No inference is involved.
 
-from collections.abc import Callable
+A relative position is key minus query, so it is the same along each diagonal of a [queries, keys] matrix. Such a
+matrix is kept as the list of its diagonals, and `spread` shows it whole at no cost in memory.
+"""
+
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -10,15 +13,27 @@ from numpy.typing import NDArray
 
 from t5serve.bundle.folder import BIAS, Bundle
 from t5serve.bundle.manifest import Architecture
+from t5serve.engine.cost import Allowance
 from t5serve.engine.requests import BiasRequest, select
 from t5serve.errors import RequestError
-from t5serve.runtime.graph import Floats
+from t5serve.results import BiasResult
+from t5serve.runtime.interface import Floats
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 
+def diagonals(num_queries: int, num_keys: int) -> NDArray[np.int32]:
+    """The relative position on each diagonal, from the bottom left to the top right."""
+    return np.arange(1 - num_queries, num_keys, dtype=np.int32)
+
+
+def spread(by_diagonal: NDArray[Scalar], num_keys: int) -> NDArray[Scalar]:
+    """[..., diagonals] -> [..., queries, keys], as a view."""
+    return np.lib.stride_tricks.sliding_window_view(by_diagonal, num_keys, axis=-1)[..., ::-1, :]
+
+
 @dataclass(frozen=True)
-class Bias:
+class BiasTables:
     """One stack's bias: the encoder's or the decoder's."""
 
     tables: Floats  # [tables, buckets, heads]; one table if the layers share it
@@ -28,92 +43,75 @@ class Bias:
     def max_distance(self) -> int:
         return len(self.lookup) // 2
 
-    def select(self, layers: list[int], heads: list[int]) -> "Bias":
-        tables = self.tables if len(self.tables) == 1 else self.tables[layers]
-        return Bias(tables[:, :, heads], self.lookup)
+    def table_of(self, layer: int) -> Floats:
+        """[heads, buckets]"""
+        return np.asarray(self.tables[min(layer, len(self.tables) - 1)].T)
 
-    def ranges(self) -> list[dict[str, Any]]:
+    def buckets(self, relative_positions: NDArray[np.int32]) -> NDArray[np.int32]:
+        clipped = relative_positions.clip(-self.max_distance, self.max_distance)
+        return np.asarray(self.lookup[clipped + self.max_distance])
+
+    def ranges(self) -> list[dict[str, int | None]]:
         """The relative positions in each bucket that can occur. None is an open end."""
         ranges = []
         for bucket in np.unique(self.lookup).tolist():
-            first, last = (np.flatnonzero(self.lookup == bucket)[[0, -1]] - self.max_distance).tolist()
-            ranges.append(
-                {
-                    "bucket": bucket,
-                    "min": None if first == -self.max_distance else first,
-                    "max": None if last == self.max_distance else last,
-                }
-            )
+            positions = np.flatnonzero(self.lookup == bucket) - self.max_distance
+            lowest = None if positions[0] == -self.max_distance else int(positions[0])
+            highest = None if positions[-1] == self.max_distance else int(positions[-1])
+            ranges.append({"bucket": bucket, "min": lowest, "max": highest})
         return ranges
 
-    def buckets(self, num_queries: int, num_keys: int) -> NDArray[np.int32]:
-        """[queries, keys]"""
-        return _spread(self._diagonal_buckets(num_queries, num_keys), num_keys)
 
-    def position_bias(self, num_queries: int, num_keys: int) -> Floats:
-        """[tables, heads, queries, keys]"""
-        by_diagonal = self.tables.swapaxes(1, 2).take(self._diagonal_buckets(num_queries, num_keys), axis=2)
-        return _spread(by_diagonal, num_keys)
-
-    def _diagonal_buckets(self, num_queries: int, num_keys: int) -> NDArray[np.int32]:
-        clipped = _diagonals(num_queries, num_keys).clip(-self.max_distance, self.max_distance)
-        return np.asarray(self.lookup[clipped + self.max_distance])
-
-
-def load_biases(bundle: Bundle) -> dict[str, Bias]:
+def load_bias_tables(bundle: Bundle) -> dict[str, BiasTables]:
     """By stack. A checkpoint that holds only an encoder has no "decoder", and a classic one has neither."""
-    tensors = safetensors.numpy.load_file(bundle.folder / BIAS)
-    stacks = [stack for stack in ("encoder", "decoder") if f"{stack}.tables" in tensors]
-    return {stack: Bias(tensors[f"{stack}.tables"], tensors[f"{stack}.lookup"]) for stack in stacks}
+    tensors = safetensors.numpy.load(bundle.read(BIAS))
+    by_stack = {}
+    for stack in ("encoder", "decoder"):
+        if f"{stack}.tables" in tensors:
+            by_stack[stack] = BiasTables(tensors[f"{stack}.tables"], tensors[f"{stack}.lookup"])
+    return by_stack
 
 
 def no_bias_error(arch: Architecture, param: str | None = None) -> RequestError:
-    message = f"A {arch.family} model has no position bias: it adds {arch.positions} positions to its embeddings."
-    return RequestError("unsupported_output", message, param)
+    cause = f"A {arch.family} model has no position bias: it adds {arch.positions} positions to its embeddings."
+    return RequestError("unsupported_output", cause, param=param)
 
 
 def describe_bias(
-    request: BiasRequest, arch: Architecture, biases: dict[str, Bias], check_size: Callable[[int], None]
-) -> dict[str, Any]:
-    """The reply of /bias. `check_size` is told its number of values before they are made."""
-    if not biases:
+    request: BiasRequest, arch: Architecture, by_stack: dict[str, BiasTables], allowance: Allowance
+) -> BiasResult:
+    if not by_stack:
         raise no_bias_error(arch)
-    if request.stack not in biases:
-        message = "This checkpoint holds only an encoder, so there is no decoder table. Use stack=encoder."
-        raise RequestError("unsupported_output", message, "stack")
+    if request.stack not in by_stack:
+        cause = "This checkpoint holds only an encoder, so there is no decoder table."
+        raise RequestError("unsupported_output", cause, "use stack=encoder", param="stack")
     if request.query_length is None and request.key_length is not None:
-        raise RequestError("invalid_value", "key_length needs query_length. Give both.", "query_length")
-    bias = biases[request.stack]
+        raise RequestError("invalid_value", "key_length needs query_length.", "give both", param="query_length")
+    bias = by_stack[request.stack]
     num_layers = len(bias.tables) if arch.bias_per_layer else arch.num_layers
-    bias = bias.select(select(request.layers, num_layers, "layers"), select(request.heads, arch.num_heads, "heads"))
-    num_tables, num_buckets, num_heads = bias.tables.shape
+    layers = select(request.layers, num_layers, "layers")
+    heads = select(request.heads, arch.num_heads, "heads")
+    table_indices = layers if arch.bias_per_layer else [0]
+
     num_queries = request.query_length or 0
     num_keys = request.key_length or num_queries
-    check_size(bias.tables.size + (2 + num_tables * num_heads) * num_queries * num_keys)
-    fields: dict[str, Any] = {
-        "num_buckets": num_buckets,
-        "max_distance": bias.max_distance,
-        "bidirectional": request.stack == "encoder",
-        "ranges": bias.ranges(),
-        "table": bias.tables,
-    }
+    num_maps = len(table_indices) * len(heads)
+    num_values = num_maps * arch.num_buckets + (2 + num_maps) * num_queries * num_keys
+    allowance.take_tensors(num_values, "float32", ["lower query_length or key_length", "select fewer heads"])
+
+    table = bias.tables[table_indices][:, :, heads]
+    matrices = {}
     if num_queries:
-        fields["relative_positions"] = relative_positions(num_queries, num_keys)
-        fields["buckets"] = bias.buckets(num_queries, num_keys)
-        fields["position_bias"] = bias.position_bias(num_queries, num_keys)
-    return fields
-
-
-def relative_positions(num_queries: int, num_keys: int) -> NDArray[np.int32]:
-    """[queries, keys]: key minus query."""
-    return _spread(_diagonals(num_queries, num_keys), num_keys)
-
-
-def _diagonals(num_queries: int, num_keys: int) -> NDArray[np.int32]:
-    """Key minus query is the same along each diagonal of the matrix. These are its values, in order."""
-    return np.arange(1 - num_queries, num_keys, dtype=np.int32)
-
-
-def _spread(by_diagonal: NDArray[Scalar], num_keys: int) -> NDArray[Scalar]:
-    """The matrix that has these values on its diagonals, as a view that takes no memory of its own."""
-    return np.lib.stride_tricks.sliding_window_view(by_diagonal, num_keys, axis=-1)[..., ::-1, :]
+        relative_positions = diagonals(num_queries, num_keys)
+        buckets = bias.buckets(relative_positions)
+        matrices["relative_positions"] = spread(relative_positions, num_keys)
+        matrices["buckets"] = spread(buckets, num_keys)
+        matrices["position_bias"] = spread(table.swapaxes(1, 2).take(buckets, axis=2), num_keys)
+    return BiasResult(
+        num_buckets=arch.num_buckets,
+        max_distance=bias.max_distance,
+        bidirectional=request.stack == "encoder",
+        ranges=bias.ranges(),
+        table=table,
+        **matrices,
+    )

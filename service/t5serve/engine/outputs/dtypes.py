@@ -1,28 +1,54 @@
-"""The last step of every tensor in a reply: check it, and give it the type that was asked for."""
-
-from typing import Any
+"""The last step of every tensor in a result: check it, and give it the type that was asked for."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from t5serve.engine.requests import Dtype
 from t5serve.errors import RequestError
-from t5serve.runtime.graph import Floats
+from t5serve.results import Tensor
+from t5serve.runtime.interface import Floats
+
+# numpy has no bfloat16, so a result holds its bits.
+STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
+FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
-def finish(tensors: dict[str, Floats], dtype: str) -> dict[str, NDArray[Any]]:
-    for name, tensor in tensors.items():
-        if not np.isfinite(tensor).all():
-            raise RequestError("inference_failed", f"The model gave a value in {name} that is not finite.")
-        if dtype == "float16" and (peak := np.abs(tensor).max(initial=0)) > np.finfo(np.float16).max:
-            message = f'{name} reaches {peak:.6g}, and float16 ends at 65504. Use "dtype": "bfloat16" or "float32".'
-            raise RequestError("invalid_value", message, "dtype")
-    if dtype == "bfloat16":
-        return {name: _bfloat16_bits(tensor) for name, tensor in tensors.items()}
-    # A view is copied, or it would keep its whole batch in memory.
-    return {name: t.astype(dtype, order="C", copy=t.base is not None) for name, t in tensors.items()}
+class Caster:
+    """Large tensors are cast block by block, into an array from `zeros`: no float32 copy of the whole exists."""
+
+    def __init__(self, dtype: Dtype, index: int) -> None:
+        """`index` is the input's, for the errors."""
+        self._dtype = dtype
+        self._index = index
+
+    def zeros(self, *shape: int) -> Tensor:
+        return np.zeros(shape, STORAGE[self._dtype])
+
+    def cast(self, name: str, values: Floats) -> Tensor:
+        """A copy: a view would keep its whole batch in memory."""
+        result = self.zeros(*values.shape)
+        self.cast_into(result, name, values)
+        return result
+
+    def cast_into(self, destination: Tensor, name: str, values: Floats) -> None:
+        self._check(name, values)
+        destination[...] = bfloat16_bits(values) if self._dtype == "bfloat16" else values
+
+    def _check(self, name: str, values: Floats) -> None:
+        peak = np.abs(values).max(initial=0)
+        if not np.isfinite(peak):
+            cause = f"Input {self._index} made the model give a value in {name} that is not finite."
+            raise RequestError("inference_failed", cause, index=self._index)
+        if self._dtype == "float16" and peak > FLOAT16_MAX:
+            cause = f"Input {self._index} reaches {peak:.6g} in {name}, and float16 ends at 65504."
+            remedy = 'use "dtype": "bfloat16" or "float32"'
+            raise RequestError("invalid_value", cause, remedy, param="dtype", index=self._index)
 
 
-def _bfloat16_bits(tensor: Floats) -> NDArray[np.uint16]:
+def bfloat16_bits(values: Floats) -> Tensor:
     """The upper half of each float32, rounded to even. ml_dtypes has the type, but takes a second to import."""
-    bits = tensor.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16, order="C")
+    bits = values.view(np.uint32)
+    rounded = (bits >> 16) & 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded

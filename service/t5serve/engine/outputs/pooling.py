@@ -8,7 +8,23 @@ import safetensors.numpy
 from t5serve.bundle.folder import MODULES, Bundle
 from t5serve.bundle.manifest import PoolingMode, SentenceModel
 from t5serve.engine.requests import Pooling
-from t5serve.runtime.graph import Floats
+from t5serve.runtime.interface import Floats
+
+
+def sigmoid(x: Floats) -> Floats:
+    """Written so that it neither overflows nor loses the digits of a small result."""
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+def normalize(vectors: Floats) -> Floats:
+    lengths = np.sqrt(np.vecdot(vectors, vectors))
+    return np.asarray(vectors / np.maximum(lengths[..., None], 1e-12))
+
+
+def _weighted_mean(rows: Floats, first_position: int) -> Floats:
+    weights = first_position + np.arange(1, len(rows) + 1, dtype=np.float32)
+    return np.asarray(np.average(rows, axis=0, weights=weights))
+
 
 # Each takes the rows, and the position of the first one.
 MODES: dict[PoolingMode, Callable[[Floats, int], Floats]] = {
@@ -17,41 +33,68 @@ MODES: dict[PoolingMode, Callable[[Floats, int], Floats]] = {
     "first": lambda rows, _: rows[0],
     "last": lambda rows, _: rows[-1],
     "mean_sqrt_length": lambda rows, _: rows.sum(axis=0) / len(rows) ** 0.5,
-    "weighted_mean": lambda rows, first: np.average(rows, 0, np.arange(1, len(rows) + 1, dtype=np.float32) + first),
+    "weighted_mean": _weighted_mean,
 }
 ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "identity": lambda x: x,
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "sigmoid": sigmoid,
 }
 
 
-def normalize(vectors: Floats) -> Floats:
-    return np.asarray(vectors / np.maximum(np.sqrt(np.vecdot(vectors, vectors))[..., None], 1e-12))
-
-
 class Pooler:
+    """Pools, and applies the small layers that a checkpoint has after its encoder."""
+
     def __init__(self, bundle: Bundle) -> None:
-        self.model = bundle.manifest.sentence or SentenceModel()
+        self.sentence = bundle.manifest.sentence or SentenceModel()
         self._d_model = bundle.manifest.architecture.d_model
-        self._dense = safetensors.numpy.load_file(bundle.folder / MODULES) if bundle.manifest.sentence else {}
-        self._model_width = self.pool("model", np.ones((1, self._d_model), np.float32), [slice(0, 1)]).shape[1]
+        self._tensors = {}
+        if MODULES in bundle.manifest.checksums:
+            self._tensors = safetensors.numpy.load(bundle.read(MODULES))
+        example = np.ones((1, len(self.sentence.pooling) * self._d_model), np.float32)
+        self._model_width = int(self.apply_modules("model", example).shape[1])
 
     def width(self, pooling: Pooling) -> int:
-        return int(self._model_width) if pooling == "model" else self._d_model
+        return self._model_width if pooling == "model" else self._d_model
+
+    def as_mean(self, pooling: Pooling, rows: slice) -> slice | None:
+        """The rows whose mean this pooling is, if it is one. The device can work that out."""
+        match self._modes(pooling):
+            case ["mean"]:
+                return rows
+            case ["first"]:
+                return slice(rows.start, rows.start + 1)
+            case ["last"]:
+                return slice(rows.stop - 1, rows.stop)
+        return None
 
     def pool(self, pooling: Pooling, encoding: Floats, parts: Sequence[slice]) -> Floats:
         """One vector for each part of the encoding's rows."""
-        modes = self.model.pooling if pooling == "model" else [pooling]
-        pooled = [[MODES[mode](encoding[part], part.start) for mode in modes] for part in parts]
-        vectors = np.array(pooled, np.float32).reshape(len(parts), len(modes) * self._d_model)
+        modes = self._modes(pooling)
+        vectors = np.empty((len(parts), len(modes), self._d_model), np.float32)
+        for vector, part in zip(vectors, parts, strict=True):
+            for place, mode in enumerate(modes):
+                vector[place] = MODES[mode](encoding[part], part.start)
+        return vectors.reshape(len(parts), len(modes) * self._d_model)
+
+    def apply_modules(self, pooling: Pooling, vectors: Floats) -> Floats:
         if pooling != "model":
             return vectors
-        for index, module in enumerate(self.model.modules):
+        for index, module in enumerate(self.sentence.modules):
             if module.kind == "dense":
-                projected = vectors @ self._dense[f"{index}.weight"].T + self._dense[f"{index}.bias"]
-                vectors = ACTIVATIONS[module.activation](projected)
+                vectors = ACTIVATIONS[module.activation](self._linear(str(index), vectors))
             else:
                 vectors = normalize(vectors)
-        return vectors[:, : self.model.dimensions]
+        return vectors[:, : self.sentence.dimensions]
+
+    def classify(self, first_row: Floats) -> Floats:
+        """A cross-encoder's logit, [1]."""
+        pooled = np.tanh(self._linear("classifier.pooler", first_row))
+        return self._linear("classifier.output", pooled)
+
+    def _modes(self, pooling: Pooling) -> list[PoolingMode]:
+        return self.sentence.pooling if pooling == "model" else [pooling]
+
+    def _linear(self, name: str, vectors: Floats) -> Floats:
+        return np.asarray(vectors @ self._tensors[f"{name}.weight"].T + self._tensors[f"{name}.bias"])

@@ -1,50 +1,89 @@
-"""Choose the next batch. Pure functions of lengths: no threads, no tensors, no clock."""
+"""Choose the next batch. Pure functions of sizes: no threads, no tensors, no clock.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+There are two lanes. Small requests have the express lane to themselves, so they never wait for a large batch to
+end. All others take turns in the bulk lane, which runs several batches at once.
+"""
 
-# Attention pads a batch to its longest text, so only similar lengths share one. Below this length the padding
-# costs less than a second pass over the weights would.
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, Protocol, TypeVar
+
+from t5serve.engine.queue.job import Turn
+from t5serve.runtime.device import Tuning
+
+Lane = Literal["express", "bulk"]
+
+# Below this length, padding a text costs less than another pass over the weights would.
 SHORT_TEXT = 48
 
 
-class Waiting(NamedTuple):
-    """What is left of one request."""
+class Waiting(Protocol):
+    next_work: float
 
-    lengths: Sequence[int]  # ascending; texts are taken from the end
-    num_tokens: int
-
-
-class Choice(NamedTuple):
-    counts: dict[int, int]  # by place in the line, how many of that request's longest texts to take
-    overtaken: int  # to be passed to the next call
+    def upcoming(self) -> Iterator[Turn]: ...
 
 
-def choose_batch(line: Sequence[Waiting], max_tokens: int, overtaken: int = 0) -> Choice:
-    """The requests take turns, a batch each, in the order of `line`.
-
-    Requests that fit in one batch overtake a larger one at the head of the line, so that they wait only for
-    the batch in progress. `overtaken` counts their tokens, and at a batch's worth the head has its turn:
-    nobody starves.
-    """
-    small = [place for place, request in enumerate(line) if request.num_tokens <= max_tokens]
-    if small and small[0] != 0 and overtaken < max_tokens:
-        counts = _fill(line, small, max_tokens)
-        taken = sum(sum(line[place].lengths[-count:]) for place, count in counts.items())
-        return Choice(counts, overtaken + taken)
-    return Choice(_fill(line, range(len(line)), max_tokens), 0)
+Request = TypeVar("Request", bound=Waiting)
 
 
-def _fill(line: Sequence[Waiting], places: Sequence[int], max_tokens: int) -> dict[int, int]:
-    """Start with the first request's longest text, however long, and add texts like it while they fit."""
-    counts: dict[int, int] = {}
-    size = 0
-    shortest = longest = line[places[0]].lengths[-1]
-    for place in places:
-        for length in reversed(line[place].lengths):
-            low, high = min(shortest, length), max(longest, length)
-            if size and ((size + 1) * high > max_tokens or high > max(2 * low, SHORT_TEXT)):
+@dataclass(frozen=True)
+class Choice(Generic[Request]):
+    lane: Lane
+    counts: dict[Request, int]  # how many of each request's upcoming turns to take
+
+
+def lane_of(work: float, tuning: Tuning) -> Lane:
+    return "express" if work <= tuning.max_express_tokens else "bulk"
+
+
+def choose_batch(line: Sequence[Request], running: Mapping[Lane, int], tuning: Tuning) -> Choice[Request] | None:
+    """None if nothing can start now. The caller moves the requests that it serves to the back of the line."""
+    capacities: dict[Lane, int] = {"express": 1, "bulk": tuning.num_bulk_batches}
+    for lane, capacity in capacities.items():
+        if running[lane] >= capacity:
+            continue
+        in_lane = [request for request in line if lane_of(request.next_work, tuning) == lane]
+        if counts := _fill(in_lane, tuning):
+            return Choice(lane, counts)
+    return None
+
+
+def _fill(line: Sequence[Request], tuning: Tuning) -> dict[Request, int]:
+    """Start with the first turn in the line, however large, and add the others that fit."""
+    batch = _Batch(tuning)
+    counts: dict[Request, int] = {}
+    for request in line:
+        for turn in request.upcoming():
+            if not batch.has_room_for(turn):
                 break
-            shortest, longest, size = low, high, size + 1
-            counts[place] = counts.get(place, 0) + 1
+            batch.add(turn)
+            counts[request] = counts.get(request, 0) + 1
     return counts
+
+
+class _Batch:
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._turns: list[Turn] = []
+        self._work = 0.0
+        self._shortest = float("inf")
+        self._longest = 0
+
+    def add(self, turn: Turn) -> None:
+        self._turns.append(turn)
+        self._work += turn.work
+        self._shortest = min(self._shortest, turn.num_tokens)
+        self._longest = max(self._longest, turn.num_tokens)
+
+    def has_room_for(self, turn: Turn) -> bool:
+        if not self._turns:
+            return True
+        if turn.group != self._turns[0].group or self._work + turn.work > self._tuning.max_batch_tokens:
+            return False
+        return not self._tuning.pads or self._pads_little_with(turn)
+
+    def _pads_little_with(self, turn: Turn) -> bool:
+        shortest = min(self._shortest, turn.num_tokens)
+        longest = max(self._longest, turn.num_tokens)
+        padded_tokens = (len(self._turns) + 1) * longest
+        return padded_tokens <= self._tuning.max_batch_tokens and longest <= max(2 * shortest, SHORT_TEXT)

@@ -1,106 +1,273 @@
-"""Which tensors an /encode request wants of each text, and how they are made from what the graph returns."""
-
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""Encode: one turn in the encoder, from which the tensors that the request wants are made."""
 
 import numpy as np
 
-from t5serve.bundle.manifest import Architecture
-from t5serve.engine.outputs.attention import Internals
-from t5serve.engine.outputs.bias import Bias
-from t5serve.engine.outputs.dtypes import finish
-from t5serve.engine.outputs.pooling import Pooler, normalize
-from t5serve.engine.requests import EncodeRequest, Pooling, select
+from t5serve.engine.cost import Allowance
+from t5serve.engine.loaded import LoadedBundle
+from t5serve.engine.outputs.attention import HeadSelection, TappedAttention
+from t5serve.engine.outputs.dtypes import Caster
+from t5serve.engine.outputs.pooling import normalize
+from t5serve.engine.outputs.statistics import head_statistics
+from t5serve.engine.requests import EncodeRequest, Pooling, as_list, select
+from t5serve.engine.tasks.interventions import read_bias_scale, read_head_masks
+from t5serve.engine.tasks.task import Task
+from t5serve.engine.text.spans import span_rows, spans_by_text
 from t5serve.engine.text.tokenizer import Tokens
-from t5serve.errors import RequestError
-from t5serve.runtime.graph import Floats, Text
+from t5serve.errors import Remedy, RequestError, brief
+from t5serve.results import EncodeResult, Tensor
+from t5serve.runtime.interface import Activations, EncoderInput, Floats, Integers
 
 QKV = ("queries", "keys", "values")
+FEWER_TEXTS = "send fewer or shorter texts"
+FEWER_HEADS = Remedy("select fewer layers and heads", field="heads")
 
 
-class Outputs:
-    """One request's options, checked against the model."""
+def plan_encode(model: LoadedBundle, request: EncodeRequest, allowance: Allowance) -> list["EncodeTask"]:
+    """Tokenize and check a request, and charge what it will cost. Nothing here runs the model."""
+    wanted = WantedOutputs(model, request)
+    inputs = model.reader.read(request, allowance)
+    pooled_rows = _pooled_rows(model, request, inputs)
+    head_masks = read_head_masks(request.head_mask, model.arch, len(inputs), "head_mask")
+    tasks = []
+    for index, tokens in enumerate(inputs):
+        tasks.append(EncodeTask(wanted, index, tokens, pooled_rows[index], head_masks[index]))
 
-    def __init__(self, request: EncodeRequest, arch: Architecture, bias: Bias | None, pooler: Pooler) -> None:
-        self.pooling: Pooling | None = request.pooling or (None if request.spans is None else "model")
+    remedies = [FEWER_TEXTS, FEWER_HEADS] if wanted.layer_taps else [FEWER_TEXTS]
+    allowance.take_tensors(sum(task.num_values for task in tasks), request.dtype, remedies)
+    allowance.take(max(task.tapped_bytes for task in tasks))
+    return tasks
+
+
+class WantedOutputs:
+    """What one request wants of each of its texts, checked against the model."""
+
+    def __init__(self, model: LoadedBundle, request: EncodeRequest) -> None:
+        self.model = model
+        self.request = request
+        self.selection = HeadSelection(request, model.arch, model.bias_tables.get("encoder"))
+        self.bias_scale = read_bias_scale(request.bias_scale, model.manifest)
+        self.pooling: Pooling | None = request.pooling
+        if request.spans is not None:
+            self.pooling = request.pooling or "model"
+        self.encoding = request.keep_encoding or self.pooling is None
+        self.hidden_states = self._hidden_state_taps()
+        self.layer_taps = self._attention_taps() | set(self.hidden_states)
+
         if request.normalize and self.pooling is None:
-            message = 'normalize applies to pooled vectors. Add "pooling": "mean", or leave it out.'
-            raise RequestError("invalid_value", message, "normalize")
-        self._request, self._arch, self._pooler = request, arch, pooler
-        self._internals = Internals(request, arch, bias)
-        self._head_mask = _read_head_mask(request.head_mask, arch)
-        wanted = request.output_hidden_states
-        states = select(None if wanted is True else wanted or [], arch.num_layers + 1, "output_hidden_states")
+            remedies = ('add "pooling": "mean"', "leave it out")
+            raise RequestError("invalid_value", "normalize applies to pooled vectors.", *remedies, param="normalize")
+        if request.query_positions and not (request.output_attentions or request.output_position_bias):
+            cause = "query_positions selects rows of attentions and position_bias."
+            remedies = ('add "output_attentions": true', "leave it out")
+            raise RequestError("invalid_value", cause, *remedies, param="query_positions")
+
+    def _attention_taps(self) -> set[str]:
+        kinds: tuple[str, ...] = ()
+        if self.request.output_qkv:
+            kinds = QKV
+        elif self.request.output_attentions or self.request.output_head_stats:
+            kinds = ("queries", "keys")
+        taps = set()
+        for kind in kinds:
+            taps |= {f"{kind}.{layer}" for layer in self.selection.layers}
+        return taps
+
+    def _hidden_state_taps(self) -> list[str]:
+        asked = self.request.output_hidden_states
+        if asked is False:
+            return []
         # transformers' last hidden state comes after the final norm: it is the encoding.
-        self._states = [f"hidden_states.{i}" if i < arch.num_layers else "encoding" for i in states]
+        taps = [f"hidden_states.{layer}" for layer in range(self.model.arch.num_layers)] + ["encoding"]
+        indices = select(None if asked is True else asked, len(taps), "output_hidden_states")
+        return [taps[index] for index in indices]
 
-        kinds = QKV if request.output_qkv else QKV[:2] if request.output_attentions else ()
-        self.taps = {f"{kind}.{layer}" for kind in kinds for layer in self._internals.layers}
-        self.taps |= set(self._states) - {"encoding"}
 
-    def num_values(self, length: int, num_vectors: int) -> int:
-        """How many numbers `make` gives for a text of this length, which is pooled into so many vectors."""
-        request, arch, internals = self._request, self._arch, self._internals
-        return (
-            (num_vectors * self._pooler.width(self.pooling) if self.pooling else length * arch.d_model)
-            + request.output_attentions * internals.num_maps * length**2
-            + request.output_position_bias * internals.num_bias_maps * length**2
-            + request.output_qkv * 3 * internals.num_maps * length * arch.d_kv
-            + len(self._states) * length * arch.d_model
+class EncodeTask(Task[EncodeResult]):
+    def __init__(
+        self, wanted: WantedOutputs, index: int, tokens: Tokens, pooled_rows: list[slice], head_mask: Floats | None
+    ) -> None:
+        self._wanted = wanted
+        self._index = index
+        self._tokens = tokens
+        self._pooled_rows = pooled_rows
+        self._tensors: dict[str, Tensor] = {}
+        self._check_query_positions()
+
+        text = self._encoder_input(head_mask)
+        arch = wanted.model.arch
+        self.num_values = self._count_values()
+        self.tapped_bytes = 4 * len(text.taps) * len(text.ids) * max(arch.d_model, arch.attention_width)
+        work = wanted.model.work
+        super().__init__(text, work.encoder(len(text.ids)) + work.host(self.num_values + self._count_unseen_values()))
+
+    @property
+    def num_tokens(self) -> int:
+        return self._tokens.num_real
+
+    def after_encoder(self, activations: Activations) -> None:
+        wanted = self._wanted
+        request = wanted.request
+        caster = Caster(request.dtype, self._index)
+        tensors = self._tensors
+        if wanted.encoding:
+            tensors["encoding"] = self._stack_rows("encoding", [activations["encoding"]], caster)[0]
+        if request.spans is not None:
+            tensors["span_embeddings"] = caster.cast("span_embeddings", self._pool(activations))
+        elif wanted.pooling is not None:
+            tensors["embedding"] = caster.cast("embedding", self._pool(activations)[0])
+        if wanted.hidden_states:
+            states = [activations[tap] for tap in wanted.hidden_states]
+            tensors["hidden_states"] = self._stack_rows("hidden_states", states, caster)
+        self._make_attention_tensors(activations, caster)
+        self.turn = None
+
+    def result(self) -> EncodeResult:
+        tokens = self._tokens
+        attention_mask = None
+        if tokens.num_pads is not None:
+            attention_mask = [1] * tokens.num_real + [0] * tokens.num_pads
+        return EncodeResult(
+            **vars(self._wanted.model.tokenizer.describe(tokens)),
+            truncated=tokens.cut_off is not None,
+            attention_mask=attention_mask,
+            **self._tensors,
         )
 
-    def text(self, tokens: Tokens) -> Text:
-        """What the graph must run. Pads that nothing attends to and nobody will read are left out."""
-        padding = self._request.padding
-        if padding == "attended":
-            return Text(tokens.ids, len(tokens.ids), self._head_mask)
-        unread = not self.taps and not self._states and (self.pooling or padding == "zeroed")
-        return Text(tokens.ids[: tokens.num_real] if unread else tokens.ids, tokens.num_real, self._head_mask)
+    def _encoder_input(self, head_mask: Floats | None) -> EncoderInput:
+        wanted = self._wanted
+        tokens = self._tokens
+        padding = wanted.request.padding
+        mean_rows = None
+        if wanted.pooling is not None and wanted.request.spans is None:
+            mean_rows = wanted.model.pooler.as_mean(wanted.pooling, self._pooled_rows[0])
+        taps = wanted.layer_taps
+        if wanted.encoding or mean_rows is None:
+            taps = taps | {"encoding"}
 
-    def make(self, tokens: Tokens, parts: Sequence[slice], rows: Mapping[str, Floats]) -> dict[str, Any]:
-        """One text's tensors, from its rows of the encoding and of each tap. `parts` are the rows to pool."""
-        request, internals = self._request, self._internals
-        if self.pooling:
-            vectors = self._pooler.pool(self.pooling, rows["encoding"], parts)
-            vectors = normalize(vectors) if request.normalize else vectors
-            tensors = {"embedding": vectors[0]} if request.spans is None else {"span_embeddings": vectors}
+        # Pads that nothing attends to, and that nobody will read, are left out.
+        pads_are_read = wanted.layer_taps or (wanted.encoding and padding != "zeroed")
+        length = len(tokens.ids) if padding == "attended" or pads_are_read else tokens.num_real
+        return EncoderInput(
+            ids=tokens.ids[:length],
+            num_keys=length if padding == "attended" else tokens.num_real,
+            taps=taps,
+            mean_rows=mean_rows,
+            token_type_ids=None if tokens.type_ids is None else tokens.type_ids[:length],
+            head_mask=head_mask,
+            bias_scale=wanted.bias_scale,
+        )
+
+    def _pool(self, activations: Activations) -> Floats:
+        pooler = self._wanted.model.pooler
+        pooling = self._wanted.pooling
+        assert pooling is not None
+        if self.text.mean_rows is None:
+            vectors = pooler.pool(pooling, activations["encoding"], self._pooled_rows)
         else:
-            tensors = {"encoding": self._pad_rows(tokens, rows["encoding"])}
-        if request.output_attentions:
-            tensors["attentions"] = self._attentions(tokens, rows)
-        if request.output_position_bias:
-            tensors["position_bias"] = internals.position_bias(len(tokens.ids))
-        for kind in QKV if request.output_qkv else ():
-            tensors[kind] = np.stack([internals.by_head(rows[f"{kind}.{layer}"]) for layer in internals.layers])
-        if self._states:
-            tensors["hidden_states"] = np.stack([self._pad_rows(tokens, rows[name]) for name in self._states])
-        return finish(tensors, request.dtype)
+            vectors = activations["mean"][None]
+        vectors = pooler.apply_modules(pooling, vectors)
+        return normalize(vectors) if self._wanted.request.normalize else vectors
 
-    def _pad_rows(self, tokens: Tokens, rows: Floats) -> Floats:
-        if self._request.padding != "zeroed":
-            return rows
-        return np.pad(rows[: tokens.num_real], ((0, tokens.num_pads or 0), (0, 0)))
+    def _stack_rows(self, name: str, states: list[Floats], caster: Caster) -> Tensor:
+        """[states, n, d_model], with zeros for the pads if the request wants that."""
+        length = len(self._tokens.ids)
+        num_kept = self._tokens.num_real if self._wanted.request.padding == "zeroed" else length
+        stacked = caster.zeros(len(states), length, self._wanted.model.arch.d_model)
+        for destination, rows in zip(stacked, states, strict=True):
+            caster.cast_into(destination[:num_kept], name, rows[:num_kept])
+        return stacked
 
-    def _attentions(self, tokens: Tokens, rows: Mapping[str, Floats]) -> Floats:
-        internals, length, mask = self._internals, len(tokens.ids), None
-        if tokens.num_pads and self._request.padding != "attended":
-            mask = np.where(np.arange(length) < tokens.num_real, np.float32(0), np.float32(-np.inf))
-        attentions = internals.attentions(rows, internals.position_bias(length), mask)
-        if self._head_mask is not None:
-            attentions *= self._head_mask[np.ix_(internals.layers, internals.heads)][..., None, None]
-        return attentions
-
-
-def _read_head_mask(factors: list[list[float]] | None, arch: Architecture) -> Floats | None:
-    if factors is None:
-        return None
-    odd = next((row for row in factors if len(row) != arch.num_heads), None)
-    if len(factors) != arch.num_layers or odd is not None:
-        found = f"{len(factors)} rows" if odd is None else f"a row of {len(odd)}"
-        raise RequestError(
-            "invalid_value",
-            f"head_mask has {found}. It needs {arch.num_layers} rows of {arch.num_heads}: a factor for every "
-            "layer and head, whatever layers and heads select.",
-            "head_mask",
+    def _make_attention_tensors(self, activations: Activations, caster: Caster) -> None:
+        request = self._wanted.request
+        selection = self._wanted.selection
+        tensors = self._tensors
+        text = self.text
+        attention = TappedAttention(
+            activations, num_keys=text.num_keys, bias_scale=text.bias_scale, head_mask=text.head_mask
         )
-    return np.array(factors, np.float32)
+        if request.output_attentions:
+            tensors["attentions"] = selection.attentions("attentions", attention, self._query_positions(), caster)
+        if request.output_position_bias:
+            tensors["position_bias"] = selection.position_bias(len(self._tokens.ids), self._query_positions(), caster)
+        if request.output_qkv:
+            for kind in QKV:
+                tensors[kind] = selection.projections(kind, activations, caster)
+        if request.output_head_stats:
+            statistics = head_statistics(selection, attention, self._tokens.num_real)
+            tensors["head_entropy"] = caster.cast("head_entropy", statistics.entropy)
+            tensors["head_distance"] = caster.cast("head_distance", statistics.distance)
+            if statistics.buckets is not None:
+                tensors["head_buckets"] = caster.cast("head_buckets", statistics.buckets)
+
+    def _query_positions(self) -> Integers:
+        length = len(self._tokens.ids)
+        asked = self._wanted.request.query_positions
+        return np.arange(length) if asked is None else np.array(asked) % length
+
+    def _check_query_positions(self) -> None:
+        asked = self._wanted.request.query_positions or [0]
+        length = len(self._tokens.ids)
+        for position in (min(asked), max(asked)):
+            if not -length <= position < length:
+                cause = f"Input {self._index} has {length} tokens, and query_positions has {brief(position)}."
+                remedy = f"use {-length} to {length - 1}"
+                raise RequestError("invalid_value", cause, remedy, param="query_positions", index=self._index)
+
+    def _count_values(self) -> int:
+        """How many numbers the result's tensors will have."""
+        wanted = self._wanted
+        request = wanted.request
+        selection = wanted.selection
+        arch = wanted.model.arch
+        length = len(self._tokens.ids)
+        num_queries = len(request.query_positions) if request.query_positions else length
+        count = (wanted.encoding + len(wanted.hidden_states)) * length * arch.d_model
+        if wanted.pooling is not None:
+            count += len(self._pooled_rows) * wanted.model.pooler.width(wanted.pooling)
+        if request.output_attentions:
+            count += selection.num_maps * num_queries * length
+        if request.output_position_bias:
+            count += selection.num_bias_maps * num_queries * length
+        if request.output_qkv:
+            count += 3 * selection.num_maps * length * arch.d_kv
+        if request.output_head_stats:
+            count += selection.num_maps * (2 + arch.num_buckets)
+        return count
+
+    def _count_unseen_values(self) -> int:
+        """How many numbers are gone through to make the result, without being in it."""
+        request = self._wanted.request
+        num_maps = self._wanted.selection.num_maps
+        arch = self._wanted.model.arch
+        length = len(self._tokens.ids)
+        count = 0
+        if request.output_attentions:
+            count += num_maps * length * arch.d_kv
+        if request.output_head_stats:
+            count += num_maps * length * (2 * length + arch.d_kv)
+        if request.spans is not None:
+            count += sum(rows.stop - rows.start for rows in self._pooled_rows) * arch.d_model // 10
+        return count
+
+
+def _pooled_rows(model: LoadedBundle, request: EncodeRequest, inputs: list[Tokens]) -> list[list[slice]]:
+    """For each input, the rows of each vector that is pooled from it."""
+    reader = model.reader
+    limit = request.max_length or request.pad_to or reader.default_max_length
+    longer_limit = reader.longer_limit(limit, padded=request.pad_to == limit)
+    rows = []
+    if (spans := spans_by_text(request)) is not None:
+        for index, text in enumerate(as_list(request.text or "")):
+            rows.append(span_rows(index, text, inputs[index], spans[index], longer_limit))
+        return rows
+
+    first = 0
+    prompt = reader.prompt(request)
+    if prompt and request.pooling == "model" and not model.pooler.sentence.pool_prompt:
+        first = model.tokenizer.prompt_length(prompt)
+    for index, tokens in enumerate(inputs):
+        if tokens.num_real <= first:
+            cause = f"Input {index} starts with the prompt's {first} tokens, which are not pooled and leave no others."
+            raise RequestError("invalid_value", cause, "shorten the prompt", *longer_limit, param="prompt", index=index)
+        rows.append([slice(first, tokens.num_real)])
+    return rows

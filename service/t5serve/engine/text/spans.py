@@ -1,53 +1,63 @@
 """Find the tokens that overlap each of a request's character ranges."""
 
-from typing import cast
+from typing import Any
 
 import numpy as np
 
 from t5serve.engine.requests import EncodeRequest, as_list
 from t5serve.engine.text.tokenizer import Tokens
-from t5serve.errors import RequestError, brief
+from t5serve.errors import Remedy, RequestError, brief
 
-Spans = list[list[int]]
+Span = list[int]  # [start, end), in code points
 
-MAX_SPANS = 4096  # in one text: they are pooled on the inference thread
+MAX_SPANS = 4096  # in one text: they are pooled on an inference thread
 
 
-def spans_by_text(request: EncodeRequest) -> list[Spans] | None:
+def spans_by_text(request: EncodeRequest) -> list[list[Span]] | None:
     if request.spans is None:
         return None
     if request.text is None:
         raise _refuse("spans are ranges of characters, so they need text, not input_ids.")
-    lists = [request.spans] if isinstance(request.text, str) else request.spans
-    pairs = all(isinstance(span, list) and isinstance(span[0], int) for spans in lists for span in spans)
-    if not pairs or len(lists) != len(as_list(request.text)):
+    by_text: list[Any] = [request.spans] if isinstance(request.text, str) else request.spans
+    if len(by_text) != len(as_list(request.text)) or not all(map(_is_list_of_spans, by_text)):
         raise _refuse(
             "spans must be shaped like text: [[start, end], ...] for a single string, "
             "and a list of such lists, one for each text, for a list of texts."
         )
-    if (most := max(map(len, lists))) > MAX_SPANS:
-        raise _refuse(f"A text has {most} spans, and the limit is {MAX_SPANS}. Send them in several requests.")
-    return cast(list[Spans], lists)
+    for index, spans in enumerate(by_text):
+        if len(spans) > MAX_SPANS:
+            cause = f"Input {index} has {len(spans)} spans, and the limit is {MAX_SPANS}."
+            raise _refuse(cause, "send them in several requests", index=index)
+    return by_text
 
 
-def span_rows(index: int, text: str, tokens: Tokens, spans: Spans) -> list[slice]:
+def _is_list_of_spans(items: list[Any]) -> bool:
+    return all(isinstance(item, list) and len(item) == 2 and isinstance(item[0], int) for item in items)
+
+
+def span_rows(index: int, text: str, tokens: Tokens, spans: list[Span], longer_limit: list[Remedy]) -> list[slice]:
     """The rows of the encoding for each span of the text with this index."""
     assert tokens.offsets is not None
-    own = np.flatnonzero(tokens.offsets[:, 1] > 0)  # the tokens that the server added lie in no span
+    own = np.flatnonzero(tokens.offsets[:, 1] > 0)  # the tokens that were added to the text lie in no span
     starts, ends = tokens.offsets[own].T
+
+    def refuse(span: Span, fault: str, *remedies: str | Remedy) -> RequestError:
+        return _refuse(f"Input {index} has the span {brief(span)}, which {fault}.", *remedies, index=index)
+
     rows = []
-    for start, end in spans:
-        name = f"The span {brief([start, end])} of input {index}"
+    for span in spans:
+        start, end = span
         if not 0 <= start < end <= len(text):
-            raise _refuse(f"{name} must have 0 <= start < end <= {len(text)}, the text's length in code points.")
+            raise refuse(span, f"must have 0 <= start < end <= {len(text)}, the text's length in code points")
         if tokens.cut_off and start < tokens.cut_off[1] and end > tokens.cut_off[0]:
-            raise _refuse(f"{name} reaches into {list(tokens.cut_off)}, which was cut off. Raise max_length.")
-        first, last = ends.searchsorted(start, "right"), starts.searchsorted(end) - 1
+            raise refuse(span, f"reaches what was cut off, {list(tokens.cut_off)}", "split the text", *longer_limit)
+        first = ends.searchsorted(start, "right")
+        last = starts.searchsorted(end) - 1
         if first > last:
-            raise _refuse(f"{name} holds no token. POST /tokenize gives the tokens' offsets.")
+            raise refuse(span, "holds no token", "compare it with the tokens' offsets")
         rows.append(slice(own[first], own[last] + 1))
     return rows
 
 
-def _refuse(message: str) -> RequestError:
-    return RequestError("invalid_value", message, "spans")
+def _refuse(cause: str, *remedies: str | Remedy, index: int | None = None) -> RequestError:
+    return RequestError("invalid_value", cause, *remedies, param="spans", index=index)

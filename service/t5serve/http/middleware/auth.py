@@ -16,20 +16,24 @@ class RequireKey:
     """Comes before routing, so that a new route is closed until it is listed as open."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+        self._app = app
+        self._digest = hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or is_open(scope["path"].removeprefix(scope.get("root_path", ""))):
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if is_open(scope["method"], scope["path"].removeprefix(scope.get("root_path", ""))):
             return await self._app(scope, receive, send)
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        is_bearer = scheme.lower() == "bearer"
         # Digests have one length, so the time taken tells nothing, not even how long the key is.
         digest = hashlib.sha256(given.strip().encode("latin-1")).digest()
-        if scheme.lower() == "bearer" and hmac.compare_digest(digest, self._digest):
+        if is_bearer and hmac.compare_digest(digest, self._digest):
             return await self._app(scope, receive, send)
-        cause = "The API key is wrong." if scheme.lower() == "bearer" else "This server needs an API key."
-        error = RequestError("invalid_api_key", f"{cause} Send the header Authorization: Bearer YOUR_KEY.")
+        cause = "The API key is wrong." if is_bearer else "This server needs an API key."
+        error = RequestError("invalid_api_key", cause, "send the header Authorization: Bearer YOUR_KEY")
         await error_response(error)(scope, receive, send)
 
 
-def is_open(path: str) -> bool:
-    return path in OPEN_PATHS or path.startswith("/static/")
+def is_open(method: str, path: str) -> bool:
+    return method in ("GET", "HEAD") and (path in OPEN_PATHS or path.startswith("/static/"))

@@ -1,92 +1,59 @@
-"""The routes that ask the model. Each reads its request, calls the engine and writes the reply."""
+"""t5serve's own routes: /encode, /decode, /bias and /tokenize."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-import numpy as np
 from fastapi import FastAPI, Request, Response
 
-from t5serve.engine.engine import Accepted, Engine
-from t5serve.engine.inference import Fields
+from t5serve.engine.cost import Allowance
+from t5serve.engine.engine import Engine, Pending
 from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest, TokenizeRequest
+from t5serve.errors import RequestError
 from t5serve.http import openapi, schemas
-from t5serve.http.reading import Model, parse_body, parse_query, read_body
-from t5serve.http.waiting import off_loop, read_off_loop, while_connected
-from t5serve.http.writing import binary_reply, json_reply, num_values, wants_binary
-
-INFERENCE_ERRORS = (400, 401, 413, 422, 429, 500, 503)
-
-
-async def infer(
-    engine: Engine, request: Request, kind: type[Model], accept: Callable[[Model], Accepted]
-) -> tuple[Model, Accepted]:
-    """Read the body as a `kind`, have `accept` queue it, and wait until it has run."""
-    engine.check_room()
-    body = await read_body(request, engine.limits.max_body_bytes)
-    content_type, trace = request.headers.get("content-type", ""), request.state.trace
-
-    def read() -> tuple[Model, Accepted]:
-        asked = parse_body(kind, body, content_type)
-        return asked, accept(asked)
-
-    asked, accepted = await read_off_loop(body, read)
-    trace.num_tokens = accepted.num_tokens
-    trace.lap("read", accepted.job.queued_at)
-    await while_connected(request, accepted.job)
-    trace.lap("queue", accepted.job.started_at)
-    trace.lap("inference")
-    engine.metrics.queue_wait.observe(trace.stages["queue"])
-    return asked, accepted
+from t5serve.http.answering import Call, answer
+from t5serve.http.errors import Wording
+from t5serve.http.headers import SAFETENSORS, parse_media_type, wants_binary
+from t5serve.http.reading import parse_body, parse_query, read_body
+from t5serve.http.waiting import Caller
+from t5serve.http.writing import AS_JSON, AS_SAFETENSORS, binary_reply, json_reply, move_tensors, present_fields
+from t5serve.results import Tensor
 
 
 def add_model_routes(app: FastAPI, engine: Engine) -> None:
-    def wrap(results: list[Fields], num_tokens: int) -> dict[str, Any]:
-        return {"model": engine.manifest.model, "results": results, "usage": {"tokens": num_tokens}}
+    def write_json(pending: Pending[Any]) -> Response:
+        results = map(present_fields, pending.results())
+        return json_reply({"model": engine.info.model, "results": results, "usage": {"tokens": pending.num_tokens}})
 
-    async def reply(done: Accepted, binary: bool) -> Response:
-        results = done.result()
-        num_tokens = done.num_tokens + sum(len(result.get("target_ids", ())) for result in results)
+    def write_binary(pending: Pending[Any]) -> Response:
+        tensors: dict[str, Tensor] = {}
 
-        def write() -> Response:
-            if not binary:
-                return json_reply(wrap(results, num_tokens))
-            tensors = {
-                f"{index}.{name}": result.pop(name)
-                for index, result in enumerate(results)
-                for name, value in list(result.items())
-                if isinstance(value, np.ndarray) and value.dtype.kind != "i"
-            }
-            return binary_reply(wrap(results, num_tokens), tensors)
+        def results() -> Iterator[dict[str, Any]]:
+            for index, result in enumerate(pending.results()):
+                yield move_tensors(present_fields(result), tensors, prefix=f"{index}.")
 
-        return await off_loop(done.num_tokens if binary else num_values(results), write)
+        content = {"model": engine.info.model, "results": results(), "usage": {"tokens": pending.num_tokens}}
+        return binary_reply(content, tensors)
 
-    @app.post(
-        "/encode",
-        response_model=schemas.EncodeReply,
-        responses=openapi.replies(*INFERENCE_ERRORS, binary=True),
-        openapi_extra=openapi.body(EncodeRequest),
-    )
+    def in_accepted_form(
+        request: Request, submit: Callable[[Any, Allowance], Pending[Any]], body: EncodeRequest | DecodeRequest
+    ) -> Call[Any, Any]:
+        if wants_binary(request.headers.get("accept", "")):
+            return Call(body, submit, write_binary, AS_SAFETENSORS)
+        if body.dtype != "float32":
+            cause = f"dtype {body.dtype} needs the binary form."
+            raise RequestError("invalid_value", cause, f"send Accept: {SAFETENSORS}", param="dtype")
+        return Call(body, submit, write_json, AS_JSON, offers_binary=True)
+
+    @app.post("/encode", **openapi.inference(EncodeRequest, schemas.EncodeReply, binary=True))
     async def encode(request: Request) -> Response:
         """Per-token encodings or pooled embeddings, and on request the attention's internals."""
-        binary, reserve = wants_binary(request.headers.get("accept", "")), request.state.lease.take
-        _, done = await infer(
-            engine, request, EncodeRequest, lambda r: engine.encode(r, binary=binary, reserve=reserve)
-        )
-        return await reply(done, binary)
+        return await answer(engine, request, EncodeRequest, partial(in_accepted_form, request, engine.encode))
 
-    @app.post(
-        "/decode",
-        response_model=schemas.DecodeReply,
-        responses=openapi.replies(*INFERENCE_ERRORS, binary=True),
-        openapi_extra=openapi.body(DecodeRequest),
-    )
+    @app.post("/decode", **openapi.inference(DecodeRequest, schemas.DecodeReply, binary=True))
     async def decode(request: Request) -> Response:
         """Score a target or predict one, with the masked and the cross attention. Needs `--decoder`."""
-        binary, reserve = wants_binary(request.headers.get("accept", "")), request.state.lease.take
-        _, done = await infer(
-            engine, request, DecodeRequest, lambda r: engine.decode(r, binary=binary, reserve=reserve)
-        )
-        return await reply(done, binary)
+        return await answer(engine, request, DecodeRequest, partial(in_accepted_form, request, engine.decode))
 
     @app.get(
         "/bias",
@@ -94,14 +61,23 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
         responses=openapi.replies(401, 422, 429, binary=True),
         openapi_extra=openapi.query(BiasRequest),
     )
-    def bias(request: Request) -> Response:
+    async def bias(request: Request) -> Response:
         """The buckets of relative positions, and the bias that each head has learned for them."""
-        binary, query = wants_binary(request.headers.get("accept", "")), parse_query(BiasRequest, request.query_params)
-        fields = engine.bias(query, binary=binary, reserve=request.state.lease.take)
-        if not binary:
-            return json_reply(fields)
-        tensors = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
-        return binary_reply({name: fields[name] for name in fields if name not in tensors}, tensors)
+        is_binary = wants_binary(request.headers.get("accept", ""))
+        request.state.wording = Wording(offers_binary=not is_binary)
+        query = parse_query(BiasRequest, request.query_params)
+        allowance = Allowance(engine.limits, AS_SAFETENSORS if is_binary else AS_JSON, request.state.exchange.lease)
+
+        def write() -> Response:
+            fields = present_fields(engine.bias(query, allowance))
+            if not is_binary:
+                return json_reply(fields)
+            tensors: dict[str, Tensor] = {}
+            return binary_reply(move_tensors(fields, tensors), tensors)
+
+        await read_body(request, engine.limits.max_body_bytes)
+        with Caller(request.receive) as caller:
+            return await caller.run(query.size(engine.info.num_layers, engine.info.num_heads), write)
 
     @app.post(
         "/tokenize",
@@ -111,12 +87,19 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
     )
     async def tokenize(request: Request) -> Response:
         """How the model reads a text. No inference, and no limit in tokens."""
+        exchange = request.state.exchange
         body = await read_body(request, engine.limits.max_body_bytes)
+        media_type = parse_media_type(request.headers.get("content-type", ""))
+        usage = {"tokens": 0}
 
-        def answer() -> Response:
-            parsed = parse_body(TokenizeRequest, body, request.headers.get("content-type", ""))
-            results = engine.tokenize(parsed, request.state.lease.take)
-            request.state.trace.num_tokens = sum(len(result["input_ids"]) for result in results)
-            return json_reply(wrap(results, request.state.trace.num_tokens))
+        def results(asked: TokenizeRequest) -> Iterator[dict[str, Any]]:
+            for result in engine.tokenize(asked, Allowance(engine.limits, AS_JSON, exchange.lease)):
+                usage["tokens"] += len(result.input_ids)
+                yield present_fields(result)
+            exchange.num_tokens = usage["tokens"]
 
-        return await read_off_loop(body, answer)
+        with Caller(request.receive) as caller:
+            asked = await caller.run(len(body), partial(parse_body, TokenizeRequest, body, media_type))
+            # `usage` is written after the results, which count it up.
+            content = {"model": engine.info.model, "results": results(asked), "usage": usage}
+            return await caller.run(asked.reading_size(), partial(json_reply, content))

@@ -2,90 +2,126 @@
 
 import base64
 import time
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
-from t5serve.engine.engine import Accepted, Engine
-from t5serve.engine.inference import Fields
+from t5serve.engine.cost import ReplyForm
+from t5serve.engine.engine import Engine, Pending
 from t5serve.engine.outputs.pooling import normalize
-from t5serve.engine.requests import PROMPT, PROMPT_NAME, TRUNCATE, Body, Count, EncodeRequest, NonEmpty
+from t5serve.engine.requests import PROMPT, PROMPT_NAME, TRUNCATE, Body, Count, EncodeRequest, NonEmpty, Text, examples
 from t5serve.errors import RequestError, brief
-from t5serve.http import openapi, schemas
-from t5serve.http.routes.model import INFERENCE_ERRORS, infer
-from t5serve.http.waiting import off_loop
-from t5serve.http.writing import json_reply, num_values
+from t5serve.http import openapi
+from t5serve.http.answering import Call, answer
+from t5serve.http.schemas import MODEL, Schema
+from t5serve.http.writing import AS_JSON, json_reply
+from t5serve.results import EncodeResult, Tensor
 
 
 class EmbeddingsRequest(Body):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello world"}]})
+    model_config = examples({"input": "Hello world"})
 
-    input: str | NonEmpty[str] = Field(description="One text or a list of texts. Token arrays are refused.")
+    input: Text | NonEmpty[Text] = Field(description="One text or a list of texts. Token arrays are refused.")
     model: str | None = Field(None, description="Ignored: a server has one model.")
     user: str | None = Field(None, description="Ignored.")
     encoding_format: Literal["float", "base64"] | None = Field(None, description="Default: `float`.")
     dimensions: Count | None = Field(None, description="Cut each vector to this length, then normalize it.")
     truncate: bool | None = Field(None, description=TRUNCATE)
-    prompt: str | None = Field(None, description=PROMPT)
-    prompt_name: str | None = Field(None, description=PROMPT_NAME)
+    prompt: Text | None = Field(None, description=PROMPT)
+    prompt_name: Text | None = Field(None, description=PROMPT_NAME)
 
     @field_validator("input", mode="before")
     @classmethod
     def _refuse_token_arrays(cls, value: Any) -> Any:
-        first = value[0] if isinstance(value, list) and value else None
-        if isinstance(first[0] if isinstance(first, list) and first else first, int):
-            raise RequestError(
-                "invalid_value",
-                "input holds token ids. Clients make those with tiktoken, and this model would read them as nonsense. "
-                "Send text: in LangChain, set check_embedding_ctx_length=False. POST /encode takes this model's ids.",
-                "input",
-            )
+        match value:
+            case [int(), *_] | [[int(), *_], *_]:
+                raise RequestError(
+                    "invalid_value",
+                    "input holds token ids. Clients make those with tiktoken, and this model would read them as "
+                    "nonsense. Send text: in LangChain, set check_embedding_ctx_length=False.",
+                    param="input",
+                )
         return value
 
 
-def _item(index: int, result: Fields, request: EmbeddingsRequest) -> Fields:
-    vector = normalize(result["embedding"][: request.dimensions]) if request.dimensions else result["embedding"]
-    embedding = base64.b64encode(vector.tobytes()).decode() if request.encoding_format == "base64" else vector
-    warnings = {name: result[name] for name in ("truncated", "unknown_tokens") if result[name]}
-    return {"object": "embedding", "index": index, "embedding": embedding, **warnings}
+class Embedding(Schema):
+    object: Literal["embedding"] = Field(description="What kind of item this is.")
+    index: int = Field(description="The input's place in the request.")
+    embedding: list[float] | str = Field(description="With `base64`, little-endian float32.")
+    truncated: bool = Field(False, description="Present only if the text was cut.")
+    unknown_tokens: int = Field(0, description="Present only if the text has `<unk>` tokens.")
+
+
+class EmbeddingsUsage(Schema):
+    prompt_tokens: int = Field(description="The tokens of all inputs.")
+    total_tokens: int = Field(description="The same.")
+
+
+class EmbeddingsReply(Schema):
+    object: Literal["list"] = Field(description="What kind of reply this is.")
+    data: list[Embedding] = Field(description="One for each input, in order.")
+    model: str = MODEL
+    usage: EmbeddingsUsage = Field(description="What the request took.")
+
+
+class ModelEntry(Schema):
+    id: str = MODEL
+    object: Literal["model"] = Field("model", description="What kind of item this is.")
+    created: int = Field(description="When the server started, in Unix time.")
+    owned_by: str = Field("t5serve", description="Always `t5serve`.")
+
+
+class ModelList(Schema):
+    object: Literal["list"] = Field("list", description="What kind of reply this is.")
+    data: list[ModelEntry] = Field(description="The server's one model.")
+
+
+def check_dimensions(engine: Engine, dimensions: int | None) -> None:
+    width = engine.info.embedding_size
+    if dimensions is not None and dimensions > width:
+        cause = f"dimensions is {brief(dimensions)}, but this model's vectors have {width}."
+        raise RequestError("invalid_value", cause, "lower it", param="dimensions")
+
+
+def _item(body: EmbeddingsRequest, index: int, result: EncodeResult) -> dict[str, Any]:
+    assert result.embedding is not None
+    vector: Tensor = result.embedding
+    if body.dimensions is not None:
+        vector = normalize(vector[: body.dimensions])
+    item: dict[str, Any] = {"object": "embedding", "index": index, "embedding": vector}
+    if body.encoding_format == "base64":
+        item["embedding"] = base64.b64encode(vector.tobytes()).decode()
+    if result.truncated:
+        item["truncated"] = True
+    if result.unknown_tokens:
+        item["unknown_tokens"] = result.unknown_tokens
+    return item
 
 
 def add_openai_routes(app: FastAPI, engine: Engine) -> None:
-    model, width, created = engine.manifest.model, engine.model.pooler.width("model"), int(time.time())
+    started_at = int(time.time())
 
-    @app.post(
-        "/v1/embeddings",
-        response_model=schemas.EmbeddingsReply,
-        responses=openapi.replies(*INFERENCE_ERRORS),
-        openapi_extra=openapi.body(EmbeddingsRequest, plain_text=False),
-    )
+    def write(body: EmbeddingsRequest, pending: Pending[EncodeResult]) -> Response:
+        data = (_item(body, index, result) for index, result in enumerate(pending.results()))
+        usage = {"prompt_tokens": pending.num_tokens, "total_tokens": pending.num_tokens}
+        return json_reply({"object": "list", "data": data, "model": engine.info.model, "usage": usage})
+
+    def translate(body: EmbeddingsRequest) -> Call[EncodeRequest, EncodeResult]:
+        check_dimensions(engine, body.dimensions)
+        request = EncodeRequest.model_construct(
+            text=body.input, pooling="model", truncate=body.truncate, prompt=body.prompt, prompt_name=body.prompt_name
+        )
+        form = ReplyForm() if body.encoding_format == "base64" else AS_JSON
+        return Call(request, engine.encode, partial(write, body), form, params={"text": "input"})
+
+    @app.post("/v1/embeddings", **openapi.inference(EmbeddingsRequest, EmbeddingsReply))
     async def embeddings(request: Request) -> Response:
         """Pooled vectors in OpenAI's format, made as `"pooling": "model"` makes them."""
-
-        def accept(asked: EmbeddingsRequest) -> Accepted:
-            if asked.dimensions and asked.dimensions > width:
-                message = f"dimensions is {brief(asked.dimensions)}, but this model's vectors have {width}. Lower it."
-                raise RequestError("invalid_value", message, "dimensions")
-            options = asked.model_dump(include={"truncate", "prompt", "prompt_name"})
-            try:
-                encode = EncodeRequest(text=asked.input, pooling="model", **options)
-                return engine.encode(encode, binary=asked.encoding_format == "base64", reserve=request.state.lease.take)
-            except RequestError as error:
-                error.param = "input" if error.param == "text" else error.param
-                raise
-
-        asked, done = await infer(engine, request, EmbeddingsRequest, accept)
-        results = done.result()
-
-        def write() -> Response:
-            data = [_item(index, result, asked) for index, result in enumerate(results)]
-            usage = {"prompt_tokens": done.num_tokens, "total_tokens": done.num_tokens}
-            return json_reply({"object": "list", "data": data, "model": model, "usage": usage})
-
-        return await off_loop(num_values(results), write)
+        return await answer(engine, request, EmbeddingsRequest, translate)
 
     @app.get("/v1/models", responses=openapi.replies(401))
-    async def models() -> schemas.Models:
+    async def models() -> ModelList:
         """The one model that this server has."""
-        return schemas.Models(data=[schemas.ModelEntry(id=model, created=created)])
+        return ModelList(data=[ModelEntry(id=engine.info.model, created=started_at)])

@@ -1,0 +1,87 @@
+"""What an engine says about its model, its device and its limits."""
+
+from importlib.metadata import version
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from t5serve.bundle.manifest import Positions, Precision
+from t5serve.engine.limits import Limits
+from t5serve.engine.loaded import LoadedBundle
+
+
+class Described(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class DecoderInfo(Described):
+    num_layers: int = Field(description="The decoder's layers.")
+    num_heads: int = Field(description="The heads in each of its attentions.")
+
+
+class VerificationInfo(Described):
+    method: str = Field(description="What ran the bundle, and what it was compared with.")
+    lengths: list[int] = Field(description="The tokens in each text that was compared.")
+    max_encoding_error: float = Field(description="The largest absolute error in an encoding.")
+    max_attention_error: float = Field(description="The largest absolute error in an attention weight.")
+    mean_token_cosine: float = Field(description="The cosine between a token's two encodings, on average.")
+    max_logprob_error: float | None = Field(description="The decoder's largest error; null without one.")
+
+
+class Info(Described):
+    model: str = Field(description="The model's name.", examples=["google-t5/t5-small"])
+    revision: str | None = Field(description="The commit on the Hub; null for a folder.")
+    adapter: str | None = Field(description="The LoRA that was merged into the weights, if any.")
+    fingerprint: str = Field(description="Differs whenever the results may. Also in every reply's `X-Model-Id`.")
+    architecture: str = Field(description="The model's family.", examples=["t5"])
+    d_model: int = Field(description="The length of a token's encoding.")
+    num_layers: int = Field(description="The encoder's layers.")
+    num_heads: int = Field(description="The heads in each layer.")
+    d_kv: int = Field(description="The length of one head's query, key and value.")
+    vocab_size: int = Field(description="The rows of the embedding table.")
+    attention_scale: float = Field(description="A score is this times q·k, plus any bias. 1 in T5.")
+    positions: Positions = Field(description="`relative`, or the kind of absolute positions in the embeddings.")
+    relative_bias: bool = Field(description="Whether /bias and `output_position_bias` work.")
+    bias_stacks: list[str] = Field(description="The values of `stack` that /bias answers.", examples=[["encoder"]])
+    decoder: DecoderInfo | None = Field(description="Null if /decode is not served.")
+    embedding_size: int = Field(description='The length of a vector from `"pooling": "model"`.')
+    prompts: dict[str, str] = Field(description="The checkpoint's, by `prompt_name`.")
+    default_prompt: str = Field(description="Put before a text unless the request says otherwise.")
+    default_max_length: int = Field(description="The default of a request's `max_length`.")
+    precision: Precision = Field(description="How the weights are stored.")
+    provider: str = Field(description="The one really in use.", examples=["CPUExecutionProvider"])
+    kernels: str = Field(description="The native kernels' instruction set, or `stock`.", examples=["avx2"])
+    limits: dict[str, int] = Field(description="The server's limits.", examples=[{"max_length": 2048}])
+    truncate: bool = Field(description="The default of a request's `truncate`.")
+    verification: VerificationInfo | None = Field(description="The error that the export measured.")
+    version: str = Field(description="Of t5serve.")
+
+
+def describe(model: LoadedBundle, limits: Limits, fingerprint: str) -> Info:
+    manifest = model.manifest
+    arch = model.arch
+    decoder = None
+    if manifest.decoding is not None:
+        decoder = DecoderInfo(**manifest.decoding.architecture.model_dump(include=set(DecoderInfo.model_fields)))
+    verification = None
+    if manifest.verification is not None:
+        verification = VerificationInfo(**manifest.verification.model_dump(include=set(VerificationInfo.model_fields)))
+    return Info(
+        **manifest.model_dump(include={"model", "revision", "adapter", "precision"}),
+        **arch.model_dump(include={"d_model", "num_layers", "num_heads", "d_kv", "vocab_size"}),
+        **arch.model_dump(include={"attention_scale", "positions"}),
+        fingerprint=fingerprint,
+        architecture=arch.family,
+        relative_bias=arch.num_bias_tables > 0,
+        bias_stacks=list(model.bias_tables),
+        decoder=decoder,
+        embedding_size=model.pooler.width("model"),
+        prompts=model.pooler.sentence.prompts,
+        default_prompt=model.pooler.sentence.default_prompt,
+        default_max_length=model.reader.default_max_length,
+        provider=model.session.provider,
+        kernels=model.session.kernels,
+        limits=limits.model_dump(exclude={"truncate"}) | {"max_length": model.reader.max_length},
+        truncate=limits.truncate,
+        verification=verification,
+        version=version("t5serve"),
+    )

@@ -1,0 +1,23 @@
+"""A bundle once it is loaded: everything that turning a request into tasks needs."""
+
+from t5serve.bundle.folder import Bundle
+from t5serve.engine.cost import WorkModel
+from t5serve.engine.limits import Limits
+from t5serve.engine.outputs.bias import load_bias_tables
+from t5serve.engine.outputs.pooling import Pooler
+from t5serve.engine.text.reader import InputReader
+from t5serve.engine.text.tokenizer import Tokenizer
+from t5serve.runtime.session import Session
+
+
+class LoadedBundle:
+    def __init__(self, bundle: Bundle, session: Session, limits: Limits) -> None:
+        self.manifest = bundle.manifest
+        self.arch = bundle.manifest.architecture
+        self.session = session
+        self.tokenizer = Tokenizer(bundle)
+        self.target_tokenizer = Tokenizer(bundle, target=True) if bundle.manifest.decoding else None
+        self.reader = InputReader(self.tokenizer, bundle.manifest, limits)
+        self.pooler = Pooler(bundle)
+        self.bias_tables = load_bias_tables(bundle)
+        self.work = WorkModel(self.arch)

@@ -1,0 +1,88 @@
+"""Turn a caller's fields into one of the request models, or say in one sentence what is wrong with them."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from t5serve.errors import RequestError, brief
+
+Request = TypeVar("Request", bound=BaseModel)
+
+# The fields that can have an entry for each input, and how deeply the lists of one such entry nest.
+ENTRY_DEPTHS = {
+    **dict.fromkeys(["text", "target", "texts", "input", "inputs", "documents"], 0),
+    **dict.fromkeys(["input_ids", "token_type_ids"], 1),
+    **dict.fromkeys(["spans", "head_mask", "decoder_head_mask", "cross_attn_head_mask"], 2),
+}
+
+
+def validate(kind: type[Request], fields: Mapping[str, Any]) -> Request:
+    for name in fields:
+        if name not in kind.model_fields:
+            raise _unknown_field(name, list(kind.model_fields))
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error, fields) from None
+
+
+def _unknown_field(name: str, known: list[str]) -> RequestError:
+    param = name[:64].encode(errors="replace").decode()
+    hint = f"The fields are: {', '.join(known)}."
+    if close := difflib.get_close_matches(param.lower(), known, n=1):
+        hint = f"Did you mean {close[0]}?"
+    return RequestError("invalid_value", f"Unknown field {brief(name)}. {hint}", param=param)
+
+
+def _explain(error: ValidationError, fields: Mapping[str, Any]) -> RequestError:
+    details = error.errors(include_url=False)
+    field = str(details[0]["loc"][0])
+    if field not in fields:
+        return RequestError("invalid_value", f"{field} is required.", param=field)
+    path, meant = _furthest([detail for detail in details if detail["loc"][0] == field])
+
+    index = None
+    place = field + "".join(f"[{step}]" for step in path)
+    if path and field in ENTRY_DEPTHS and _depth(fields[field]) > ENTRY_DEPTHS[field]:
+        index = path[0]
+        place = f"Input {index} of {field}" + "".join(f", item {step}," for step in path[1:]).replace(",,", ",")
+
+    if meant[0]["type"] == "string_unicode":
+        cause = f"{place} holds half of a surrogate pair, as an emoji does that was cut in two."
+        return RequestError("invalid_body", cause, "cut texts between code points", param=field, index=index)
+    cause = f"{place} is {brief(meant[0]['input'])}, but {_rule(meant)}."
+    return RequestError("invalid_value", cause, param=field, index=index)
+
+
+def _furthest(details: list[ErrorDetails]) -> tuple[list[int], list[ErrorDetails]]:
+    """A union reports an error for each of its members. The member that read furthest is the one meant."""
+    paths = []
+    for detail in details:
+        paths.append([step for step in detail["loc"] if isinstance(step, int)])
+    furthest = max(paths)
+    meant = [detail for detail, path in zip(details, paths, strict=True) if path == furthest]
+    of_the_right_type = [detail for detail in meant if not detail["type"].endswith("_type")]
+    return furthest, of_the_right_type or meant
+
+
+def _rule(details: list[ErrorDetails]) -> str:
+    """pydantic says "Input should be a valid list". Several such messages make one rule."""
+    rules: list[str] = []
+    for detail in details:
+        rule = detail["msg"].partition(" should ")[2].replace(" after validation", "")
+        if not rule:
+            return detail["msg"].lower()
+        if rule not in rules:
+            rules.append(rule)
+    return f"it should {' or '.join(rules)}"
+
+
+def _depth(value: object) -> int:
+    depth = 0
+    while isinstance(value, list):
+        depth += 1
+        value = next(iter(value), None)
+    return depth

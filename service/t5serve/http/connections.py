@@ -1,0 +1,112 @@
+"""uvicorn, with two rules added: a caller that stalls is dropped, and one that has connected is answered."""
+
+import asyncio
+import logging
+import select
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+STALL_SECONDS = 30
+# While the server stops, a connection with no request on it gets this long for one that is on its way.
+LAST_CALL_SECONDS = 1
+TICK_SECONDS = 0.5
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+KEEP_ALIVE_SECONDS = 75
+# The kernel takes no more than this ahead of the caller, so a slow reader's progress shows in our own buffer.
+UNSENT_BYTES = 2**17
+
+
+class WatchedConnection(H11Protocol):
+    """Built on h11, because httptools loses the body of a request that offers an upgrade to HTTP/2."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+        self._stalled_seconds = 0.0
+        self._unsent_bytes = 0
+        self._is_stopping = False
+        self._timer = self.loop.call_later(TICK_SECONDS, self._tick)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._has_request():  # a header must arrive whole in the time, however it trickles
+            self._stalled_seconds = 0
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stalled_seconds = 0
+
+    def shutdown(self) -> None:
+        """uvicorn would close a connection whose request it has not read yet."""
+        self.retire(within=0)
+        self._is_stopping = True
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """To ignore an offer of an upgrade is as HTTP means it."""
+
+    def _has_request(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _tick(self) -> None:
+        """Counts ticks rather than time: while the event loop is held up, a caller cannot be heard."""
+        unsent_bytes = self.transport.get_write_buffer_size()
+        patience = self._patience(unsent_bytes)
+        if patience is None or unsent_bytes != self._unsent_bytes:
+            self._stalled_seconds = 0
+        elif self._stalled_seconds >= patience:
+            self.transport.abort()
+            return
+        self._stalled_seconds += TICK_SECONDS
+        self._unsent_bytes = unsent_bytes
+        self._timer = self.loop.call_later(TICK_SECONDS, self._tick)
+
+    def _patience(self, unsent_bytes: int) -> float | None:
+        """How long the caller may do nothing. None while the next move is not the caller's."""
+        if unsent_bytes:
+            return STALL_SECONDS
+        if self._has_request():
+            is_body_due = self.cycle.more_body and not self.flow.read_paused
+            return STALL_SECONDS if is_body_due else None
+        if self._is_stopping:
+            return LAST_CALL_SECONDS
+        is_kept_alive = self.timeout_keep_alive_task is not None  # uvicorn's own timer runs
+        return None if is_kept_alive else STALL_SECONDS
+
+
+class DrainingServer(uvicorn.Server):
+    def __init__(self, app: FastAPI, is_alive: Callable[[], bool]) -> None:
+        """The server stops, as it does on a signal, once `is_alive` says no."""
+        config = uvicorn.Config(
+            app,
+            http=WatchedConnection,
+            ws="none",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            proxy_headers=False,
+            log_config=None,
+            access_log=False,
+        )
+        config.load()
+        super().__init__(config)
+        self._is_alive = is_alive
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or not self._is_alive()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Closing the port resets the connections that wait to be accepted, so those are let in first."""
+        logging.getLogger("t5serve").info("Stopping")
+        for _ in range(self.config.backlog):  # callers that keep coming must not keep the port open for ever
+            await asyncio.sleep(0.001)
+            waiting, _, _ = select.select(sockets or [], [], [], 0)
+            if not waiting:
+                break
+        await super().shutdown(sockets)

@@ -1,0 +1,113 @@
+"""What every request has from its first byte to its last: an id, a lease on memory, timings, and a line in the log."""
+
+import logging
+import os
+import re
+import time
+
+from prometheus_client import Counter, Histogram
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from t5serve.engine.engine import Engine
+from t5serve.engine.metrics import SECONDS
+from t5serve.engine.queue.admission import Lease, MemoryBudget
+from t5serve.errors import RequestError
+from t5serve.http.errors import STATUS, error_response
+
+log = logging.getLogger("t5serve.requests")
+
+REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+METHODS = ("GET", "HEAD", "OPTIONS", "POST")
+
+
+class Exchange:
+    """Handlers find it as `request.state.exchange`."""
+
+    def __init__(self, given_id: str, lease: Lease) -> None:
+        self.id = given_id if REQUEST_ID.fullmatch(given_id) else os.urandom(8).hex()
+        self.lease = lease
+        self.num_tokens = 0
+        self.start = time.perf_counter()
+        self.stages: dict[str, float] = {}
+        self._last_lap = self.start
+
+    def lap(self, stage: str, at: float | None = None) -> None:
+        """The time since the last lap went to this stage."""
+        now = max(self._last_lap, at or time.perf_counter())
+        self.stages[stage] = now - self._last_lap
+        self._last_lap = now
+
+    def server_timing(self) -> str:
+        stages = self.stages | {"total": time.perf_counter() - self.start}
+        return ", ".join(f"{stage};dur={1000 * seconds:.2f}" for stage, seconds in stages.items())
+
+
+class TrackExchanges:
+    """Records only values from fixed sets, and numbers: never a path, a query or a body, which are the user's."""
+
+    def __init__(self, app: ASGIApp, engine: Engine, routes: set[str]) -> None:
+        self._app = app
+        self._routes = routes
+        self._budget = MemoryBudget(engine.limits.max_inflight_bytes)
+        self._model_id = engine.info.fingerprint.encode()
+        registry = engine.metrics.registry
+        self._requests = Counter("t5serve_requests", "Requests answered.", ["route", "status"], registry=registry)
+        self._latency = Histogram(
+            "t5serve_request_seconds", "Until a reply's last byte.", ["route"], buckets=SECONDS, registry=registry
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        exchange = Exchange(Headers(scope=scope).get("x-request-id", ""), Lease(self._budget))
+        scope.setdefault("state", {})["exchange"] = exchange
+        status = None
+        is_answered = False
+
+        async def send_labelled(message: Message) -> None:
+            nonlocal status, is_answered
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), *self._labels(exchange)]
+            await send(message)
+            is_answered = message["type"] == "http.response.body" and not message.get("more_body")
+
+        try:
+            await self._app(scope, receive, send_labelled)
+        except Exception:
+            log.exception("Request %s failed", exchange.id)
+            if status is None:
+                cause = f"The server failed. Its log has the cause, under {exchange.id}."
+                await error_response(RequestError("internal_error", cause))(scope, receive, send_labelled)
+        finally:  # also when the server cancels the request of a caller that has left, as Ray does
+            exchange.lease.end()
+            self._record(scope, exchange, status if status and is_answered else STATUS["caller_left"])
+
+    def _labels(self, exchange: Exchange) -> list[tuple[bytes, bytes]]:
+        return [
+            (b"x-request-id", exchange.id.encode()),
+            (b"x-model-id", self._model_id),
+            (b"server-timing", exchange.server_timing().encode()),
+        ]
+
+    def _route_of(self, scope: Scope) -> str:
+        path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path.startswith("/static/"):
+            return "/static"
+        return path if path in self._routes else "other"
+
+    def _record(self, scope: Scope, exchange: Exchange, status: int) -> None:
+        route = self._route_of(scope)
+        seconds = time.perf_counter() - exchange.start
+        self._requests.labels(route, status).inc()
+        self._latency.labels(route).observe(seconds)
+        fields = {
+            "method": scope["method"] if scope["method"] in METHODS else "other",
+            "route": route,
+            "status": status,
+            "ms": round(1000 * seconds, 1),
+            "tokens": exchange.num_tokens,
+            "request_id": exchange.id,
+        }
+        log.info("%(method)s %(route)s %(status)d %(ms).1f ms, %(tokens)d tokens, id %(request_id)s", fields)

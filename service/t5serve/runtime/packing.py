@@ -1,0 +1,75 @@
+"""Pack a batch's texts end to end into one list of rows, and take the graph's outputs apart again."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from t5serve.bundle.manifest import Architecture
+from t5serve.runtime.interface import Activations, Floats, Integers
+
+
+def tap_names(kinds: Sequence[str], num_layers: int) -> list[str]:
+    names = []
+    for layer in range(num_layers):
+        names += [f"{kind}.{layer}" for kind in kinds]
+    return names
+
+
+def tap_input(tap: str) -> str:
+    """The graph's input that lists the rows which are wanted of a tap."""
+    return f"{tap}.rows"
+
+
+class TapSelection:
+    """The packed rows that a batch wants of each tap, and whose they are."""
+
+    def __init__(self, num_texts: int) -> None:
+        self._rows: dict[str, list[int]] = defaultdict(list)
+        self._parts: list[dict[str, slice]] = [{} for _ in range(num_texts)]
+
+    def add(self, text: int, taps: Collection[str], rows: range) -> None:
+        for tap in taps:
+            start = len(self._rows[tap])
+            self._rows[tap] += rows
+            self._parts[text][tap] = slice(start, start + len(rows))
+
+    @property
+    def taps(self) -> list[str]:
+        return list(self._rows)
+
+    def inputs(self) -> dict[str, Integers]:
+        return {tap_input(tap): np.array(rows, np.int64) for tap, rows in self._rows.items()}
+
+    def split(self, outputs: Mapping[str, Floats]) -> list[Activations]:
+        """Views of the graph's outputs, for each text."""
+        by_text = []
+        for parts in self._parts:
+            by_text.append({tap: outputs[tap][part] for tap, part in parts.items()})
+        return by_text
+
+
+def row_ranges(lengths: Sequence[int]) -> list[range]:
+    """Each text's rows."""
+    ranges = []
+    start = 0
+    for length in lengths:
+        ranges.append(range(start, start + length))
+        start += length
+    return ranges
+
+
+def absolute_positions(arch: Architecture, ids: Integers) -> Integers:
+    if arch.pad_position is None:
+        return np.arange(len(ids))
+    is_counted = ids != arch.pad_position
+    return np.asarray(arch.pad_position + is_counted.cumsum() * is_counted)
+
+
+def stack_head_masks(arch: Architecture, masks: Sequence[Floats | None]) -> Floats:
+    """[layers, texts, heads], with ones for a text that has none."""
+    stacked = np.ones((arch.num_layers, len(masks), arch.num_heads), np.float32)
+    for text, mask in enumerate(masks):
+        if mask is not None:
+            stacked[:, text] = mask
+    return stacked
