@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from t5serve.client.client import Client
     from t5serve.client.connection import ServerError
     from t5serve.errors import Error
+    from t5serve.model import Model
     from t5serve.results import BiasResult, DecodeResult, EncodeResult, RerankResult
 
-__all__ = ["BiasResult", "Client", "DecodeResult", "EncodeResult", "Error", "RerankResult", "ServerError"]
+__all__ = ["BiasResult", "Client", "DecodeResult", "EncodeResult", "Error", "Model", "RerankResult", "ServerError"]
 
 _MODULES = {
     "BiasResult": "results",
@@ -20,6 +21,7 @@ _MODULES = {
     "DecodeResult": "results",
     "EncodeResult": "results",
     "Error": "errors",
+    "Model": "model",
     "RerankResult": "results",
     "ServerError": "client.connection",
 }

@@ -12,7 +12,6 @@ from t5serve.client.backend import Backend, Route
 from t5serve.client.inputs import separate
 from t5serve.client.options import DecodeOptions, EncodeOptions, RerankOptions, Texts
 from t5serve.client.stream import Stream
-from t5serve.errors import Error
 from t5serve.results import BiasResult, DecodeResult, EncodeResult, RerankResult
 
 
@@ -87,12 +86,10 @@ class Methods:
     def _results(self, route: Route, arguments: Mapping[str, Any], progress: bool) -> Generator[Any, None, None]:
         options, inputs, count = separate(arguments)
         stream = Stream(self._backend.for_one_call(), route, options, inputs)
-        with closing(stream.outcomes()) as outcomes, _progress_bar(route, count, progress) as advance:
-            for outcome in outcomes:
-                if isinstance(outcome, Error):
-                    raise outcome
+        with closing(stream.results()) as results, _progress_bar(route, count, progress) as advance:
+            for result in results:
                 advance()
-                yield outcome
+                yield result
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -58,6 +59,14 @@ class Stream:
                 if isinstance(request, Request) and request.pending is not None:
                     request.pending.cancel()
 
+    def results(self) -> Generator[Any, None, None]:
+        """The same, but the first refusal is raised, at its turn."""
+        with closing(self.outcomes()) as outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome, Error):
+                    raise outcome
+                yield outcome
+
     def _keep_busy(self) -> None:
         self._submit_first_ones()
         while len(self._line) < NUM_UNDER_WAY and self._read_request():
@@ -102,6 +111,7 @@ class Stream:
             self._line.extendleft(reversed(parts))
             return []
         self._line.popleft()
+        first.pending = None  # or the traceback of an earlier split would keep these results in memory
         grown = max(self._inputs_per_request, 2 * len(results))
         self._inputs_per_request = min(grown, self._max_inputs)
         return results

@@ -1,0 +1,163 @@
+"""One set of tests for `Model` and `Client`, of which either must be able to replace the other."""
+
+import itertools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas
+import pytest
+import torch
+
+from t5serve import BiasResult, Client, DecodeResult, EncodeResult, Error, Model
+from tests.support.checkpoints import prose
+from tests.support.reference import assert_close, reference, tokenizer_of
+from tests.support.serving import live
+
+# So small that most calls here take several requests.
+SERVER_LIMITS = ["--max-inputs", 7, "--max-body-bytes", 600, "--max-response-bytes", 40000]
+
+
+@pytest.fixture(scope="module")
+def both(bundle_of, tiny_checkpoint):
+    bundle = bundle_of(tiny_checkpoint, decoder=True)
+    with (
+        live(bundle, "--max-length", 80, *SERVER_LIMITS) as server,
+        Client(server.url) as client,
+        Model(bundle, max_length=80) as model,
+    ):
+        yield {"Model": model, "Client": client}
+
+
+@pytest.fixture(params=["Model", "Client"])
+def model(request, both):
+    return both[request.param]
+
+
+def test_results_equal_transformers_and_keep_their_order(model, tiny_checkpoint, capsys):
+    texts = [prose(seed % 20, seed) for seed in range(60)]
+    results = model.encode(iter(texts), progress=True)
+    for text, result in zip(texts, results, strict=True):
+        assert result.input_ids == tokenizer_of(tiny_checkpoint)(text).input_ids
+        assert_close(result.encoding, reference(tiny_checkpoint, result.input_ids)["encoding"])
+    assert results[0].embedding is None
+    assert results[0].encoding.flags.writeable
+    assert "100%" in capsys.readouterr().err
+    assert model.encode([]) == []
+
+
+def test_both_give_the_same_fields_with_the_same_types(both):
+    internals = {"output_attentions": True, "output_position_bias": True, "dtype": "bfloat16"}
+    calls = [
+        (EncodeResult, lambda model: model.encode("the cat", pad_to=8, padding="masked", output_qkv=True)[0]),
+        (EncodeResult, lambda model: model.encode("the cat", pooling="mean", keep_encoding=True, **internals)[0]),
+        (EncodeResult, lambda model: model.encode(input_ids=[5, 1], output_head_stats=True, dtype="float16")[0]),
+        (DecodeResult, lambda model: model.decode("the cat", max_new_tokens=2, top_logprobs=3, **internals)[0]),
+        (BiasResult, lambda model: model.bias(3, 4)),
+    ]
+    for kind, call in calls:
+        ours, theirs = call(both["Model"]), call(both["Client"])
+        assert type(ours) is type(theirs) is kind
+        for name, value in vars(theirs).items():
+            if isinstance(value, np.ndarray):
+                np.testing.assert_array_equal(getattr(ours, name), value, strict=True)
+            else:
+                assert repr(getattr(ours, name)) == repr(value)  # which tells a numpy integer from Python's
+    ours, theirs = both["Model"].info(), both["Client"].info()
+    assert ours | {"limits": None} == theirs | {"limits": None}
+    assert ours["limits"]["max_length"] == 80
+
+
+def test_options_with_an_entry_for_each_text_are_split_with_the_texts(model):
+    texts = [prose(3, seed) for seed in range(20)]
+    results = model.encode(np.array(texts), spans=[[(0, 1)] * count for count in range(20)])
+    assert [len(result.span_embeddings) for result in results] == list(range(20))
+    assert [result.text for result in model.decode(texts[:9], target=texts[9:18])] == texts[9:18]
+    assert len(model.decode("the cat", max_new_tokens=3)[0].logprobs) == 3
+    assert model.encode("the cat", spans=[(0, 3), (4, 7)])[0].span_embeddings.shape == (2, 32)
+    with pytest.raises(ValueError, match="20 of text and 1 of spans"):
+        model.encode(texts, spans=[[(0, 1)]])
+
+
+def test_each_text_may_have_its_own_head_mask(model, tiny_checkpoint):
+    masks = np.random.default_rng(0).integers(0, 2, (20, 2, 3))
+    for mask, result in zip(masks, model.encode(["the cat"] * 20, head_mask=masks), strict=True):
+        assert_close(result.encoding, reference(tiny_checkpoint, result.input_ids, mask.tolist())["encoding"])
+
+
+def test_arguments_may_be_arrays_tensors_ranges_and_columns(model):
+    [result] = model.encode(input_ids=np.array([5, 6]), head_mask=torch.ones(2, 3), layers=range(2))
+    assert result.input_ids == [5, 6]
+    assert [result.input_ids for result in model.encode(input_ids=torch.tensor([[5, 6], [7, 8]]))] == [[5, 6], [7, 8]]
+    column = pandas.Series(["the", "cat"], index=[9, 0])
+    assert [result.tokens for result in model.encode(column)] == [model.encode(text)[0].tokens for text in column]
+    assert model.encode("the cat sat", max_length=np.int64(2), truncate=np.True_)[0].truncated
+
+
+def test_bfloat16_is_widened(model):
+    [exact], [rounded] = model.encode("Hello"), model.encode("Hello", dtype="bfloat16")
+    assert rounded.encoding.dtype == np.float32
+    assert 0 < np.abs(rounded.encoding / exact.encoding - 1).max() <= 2**-8
+
+
+def test_bias(model, tiny):
+    bias = model.bias(5, 9, heads=[2, 0], stack="decoder")
+    expected = tiny.get("/bias?query_length=5&key_length=9&heads=2&heads=0&stack=decoder").json()
+    assert (bias.buckets.tolist(), bias.ranges) == (expected["buckets"], expected["ranges"])
+    assert_close(bias.position_bias, np.float32(expected["position_bias"]), 0)
+    with pytest.raises(Error) as caught:
+        model.bias(0)
+    assert (caught.value.code, caught.value.param) == ("invalid_value", "query_length")
+
+
+def test_iter_encode_takes_an_endless_input(model):
+    texts = (prose(2, seed) for seed in itertools.count())
+    first = list(itertools.islice(model.iter_encode(texts, pooling="mean"), 30))
+    expected = model.encode([prose(2, seed) for seed in range(30)], pooling="mean")
+    assert_close([result.embedding for result in first], [result.embedding for result in expected], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "message"),
+    [
+        ("a " * 200, "input_too_long", r"^Input 30 has \d+ tokens"),
+        ("rain \ud83d", "invalid_value", "^Input 30 holds half of a surrogate pair"),
+        (float("nan"), "invalid_value", "^Input 30 is nan, not a string"),
+    ],
+)
+def test_a_refused_text_raises_at_its_turn_with_the_callers_index(model, text, code, message):
+    results = model.iter_encode(["a"] * 30 + [text] + ["a"] * 30, pooling="mean")
+    assert len(list(itertools.islice(results, 30))) == 30
+    with pytest.raises(Error, match=message) as caught:
+        next(results)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert (error.code, error.param, error.index) == (code, "text", 30)
+
+
+def test_a_refused_target_or_span_has_the_callers_index(model):
+    with pytest.raises(Error, match=r"^Input 11") as caught:
+        model.decode(["a"] * 12, target=["a"] * 11 + ["a " * 100])
+    assert (caught.value.param, caught.value.index) == ("target", 11)
+    with pytest.raises(Error, match=r"^Input 11") as caught:
+        model.encode(["a"] * 12, spans=[[(0, 1)]] * 11 + [[(0, 9)]])
+    assert (caught.value.param, caught.value.index) == ("spans", 11)
+
+
+@pytest.mark.parametrize(
+    "options", [{"poling": "mean"}, {"pooling": "median"}, {"normalize": True}, {"prompt": "\ud83d"}, {"heads": {1}}]
+)
+def test_a_bad_option_is_named_and_blames_no_input(model, options):
+    with pytest.raises(Error) as caught:
+        model.encode(["a", "b"], **options)
+    assert (caught.value.code, [caught.value.param], caught.value.index) == ("invalid_value", list(options), None)
+
+
+def test_threads_share_it(model):
+    calls = [[prose(1 + seed, 10 * caller + seed) for seed in range(10)] for caller in range(8)]
+
+    def embed(texts):
+        return [result.embedding for result in model.encode(texts, pooling="mean")]
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(embed, calls))
+    assert_close(together, [embed(texts) for texts in calls], 1e-5)
