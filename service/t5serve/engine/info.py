@@ -1,12 +1,15 @@
 """What an engine says about its model, its device and its limits."""
 
 from importlib.metadata import version
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from t5serve.bundle.manifest import Positions, Precision
+from t5serve.bundle.manifest import Manifest, Positions, Precision
 from t5serve.engine.limits import Limits
 from t5serve.engine.loaded import LoadedBundle
+
+Reranker = Literal["cross-encoder", "monoT5"]
 
 
 class Described(BaseModel):
@@ -43,13 +46,16 @@ class Info(Described):
     relative_bias: bool = Field(description="Whether /bias and `output_position_bias` work.")
     bias_stacks: list[str] = Field(description="The values of `stack` that /bias answers.", examples=[["encoder"]])
     decoder: DecoderInfo | None = Field(description="Null if /decode is not served.")
+    reranker: Reranker | None = Field(description="How /rerank scores; null if it is not served.")
     embedding_size: int = Field(description='The length of a vector from `"pooling": "model"`.')
     prompts: dict[str, str] = Field(description="The checkpoint's, by `prompt_name`.")
     default_prompt: str = Field(description="Put before a text unless the request says otherwise.")
     default_max_length: int = Field(description="The default of a request's `max_length`.")
+    truncation_side: Literal["left", "right"] = Field(description="The end at which a text is cut.")
     precision: Precision = Field(description="How the weights are stored.")
     provider: str = Field(description="The one really in use.", examples=["CPUExecutionProvider"])
     kernels: str = Field(description="The native kernels' instruction set, or `stock`.", examples=["avx2"])
+    max_batch_tokens: int = Field(description="The tokens in one batch, unless one text has more.")
     limits: dict[str, int] = Field(description="The server's limits.", examples=[{"max_length": 2048}])
     truncate: bool = Field(description="The default of a request's `truncate`.")
     verification: VerificationInfo | None = Field(description="The error that the export measured.")
@@ -74,14 +80,25 @@ def describe(model: LoadedBundle, limits: Limits, fingerprint: str) -> Info:
         relative_bias=arch.num_bias_tables > 0,
         bias_stacks=list(model.bias_tables),
         decoder=decoder,
+        reranker=_reranker(manifest),
         embedding_size=model.pooler.width("model"),
         prompts=model.pooler.sentence.prompts,
         default_prompt=model.pooler.sentence.default_prompt,
         default_max_length=model.reader.default_max_length,
+        truncation_side=manifest.tokenization.truncation_side,
         provider=model.session.provider,
         kernels=model.session.kernels,
+        max_batch_tokens=model.session.tuning.max_batch_tokens,
         limits=limits.model_dump(exclude={"truncate"}) | {"max_length": model.reader.max_length},
         truncate=limits.truncate,
         verification=verification,
         version=version("t5serve"),
     )
+
+
+def _reranker(manifest: Manifest) -> Reranker | None:
+    if manifest.classifier:
+        return "cross-encoder"
+    if manifest.decoding and manifest.architecture.positions == "relative":
+        return "monoT5"
+    return None
