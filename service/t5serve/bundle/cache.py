@@ -2,88 +2,176 @@
 
 import hashlib
 import json
+import logging
+import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from t5serve.bundle.folder import FORMAT_VERSION, Bundle, checksum, is_bundle
 from t5serve.bundle.manifest import Manifest
-from t5serve.bundle.source import ExportJob, Source
+from t5serve.bundle.source import ExportJob, ExportUnavailable, Source, public_name
 from t5serve.errors import SetupError
 
-CHECKPOINT_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".spm", ".txt"}
+log = logging.getLogger("t5serve")
+
+# Raise this when the exporter reads some checkpoint differently, so that cached bundles are made again.
+EXPORTER_REVISION = 2
+
+WEIGHT_SUFFIXES = {".safetensors", ".bin"}
+OTHER_SUFFIXES = {".json", ".model", ".spm", ".txt"}
 
 
 def find_bundle(source: Source, cache_dir: Path) -> Bundle:
-    folder = Path(source.model)
-    if is_bundle(folder):
-        bundle = Bundle.open(folder)
+    if is_bundle(Path(source.model)):
+        bundle = Bundle.open(Path(source.model))
         _check_agreement(source, bundle.manifest)
         return bundle
+
     folder = cache_dir / cache_key(source)
-    if not is_bundle(folder):
+    if is_bundle(folder):
+        return Bundle.open(folder)
+    try:
         export(ExportJob(source=source, output=folder, replace=False))
+    except ExportUnavailable as error:
+        earlier = _earlier_bundle(folder)
+        if earlier is None:
+            raise
+        log.warning("Using %s, which an earlier t5serve exported. %s", earlier, error)
+        return Bundle.open(earlier)
     return Bundle.open(folder)
 
 
 def export(job: ExportJob) -> None:
     """Run the exporter in a process of its own, so that torch and its memory go away with it."""
-    if is_bundle(Path(job.source.model)):
-        raise SetupError(f"{job.source.model} is a bundle already. Serve it, or export its checkpoint.")
-    if job.source.revision is not None and Path(job.source.model).is_dir():
-        raise SetupError(f"--revision is for models on the Hub, and {job.source.model} is a folder.")
+    model = job.source.model
+    if is_bundle(Path(model)):
+        raise SetupError(f"{model} is a bundle already. Serve it, or export its checkpoint.")
     if not (find_spec("torch") and find_spec("transformers")):  # as in the serving images
-        raise SetupError(
-            f"{job.source.model} must be exported, which needs torch and transformers. Where they are installed, "
+        raise ExportUnavailable(
+            f"{model} must be exported, which needs torch and transformers. Where they are installed, "
             "run `t5serve export` with the same options and cache, or make a bundle with its --output."
         )
-    with subprocess.Popen([sys.executable, "-P", "-m", "t5serve_export", job.model_dump_json()]) as process:
+
+    command = [sys.executable, "-P", "-m", "t5serve_export", job.model_dump_json()]
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
-            status = process.wait()
+            output, _ = process.communicate()
         finally:
             process.terminate()  # if this process was interrupted; the exporter then clears up
+
+    status = process.returncode
+    if status == job.UNAVAILABLE:
+        raise ExportUnavailable(output.splitlines()[-1])
+    if status == job.REFUSED:
+        raise SetupError(output.splitlines()[-1])
     if status < 0:
         raise SetupError(f"The export was killed by signal {-status}. Signal 9 often means too little memory.")
     if status > 0:
-        raise SystemExit(status)  # the exporter has said why
+        raise SetupError(f"The export of {model} stopped, for the reason printed above.")
 
 
 def cache_key(source: Source) -> str:
-    """A folder name for this model and these options. It needs no network, so a cached model starts offline."""
-    model = Path(source.model)
-    folder = model / (source.subfolder or "")
-    # Beside its own files, a checkpoint has sentence-transformers' numbered modules, or diffusers' tokenizers.
-    folders = [folder, *sorted(folder.glob("[0-9]*_*")), *sorted(model.glob("tokenizer*"))]
-    if source.tokenizer is not None:
-        folders += [model / source.tokenizer, Path(source.tokenizer)]
-    contents = [
-        {file.name: checksum(file) for file in folder.iterdir() if _is_checkpoint_file(file)}
-        for folder in folders
-        if folder.is_dir()
-    ]
+    """A folder's name: the model, a hash of its files and options, and the exporter's version.
+
+    It needs no network, so a cached model starts offline. All but the version must stay the same
+    from release to release, or `_earlier_bundle` finds nothing.
+    """
     # Without the defaults, so that an option added later leaves the keys as they are.
     options = source.model_dump(exclude={"model"}, exclude_defaults=True)
-    identity = json.dumps([FORMAT_VERSION, source.name, options, contents], sort_keys=True)
+    identity = json.dumps([1, source.name, options, _local_checksums(source)], sort_keys=True)
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
     readable = re.sub(r"[^\w-]+", "--", source.name)[-80:]
-    return f"{readable}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    return f"{readable}-{digest}.{FORMAT_VERSION}.{EXPORTER_REVISION}"
 
 
-def _is_checkpoint_file(path: Path) -> bool:
-    return path.suffix in CHECKPOINT_SUFFIXES and path.is_file()
+def _earlier_bundle(folder: Path) -> Path | None:
+    """The latest bundle of the same model and options. The first release put no version in the name."""
+    unversioned = folder.name.partition(".")[0]
+    names = [unversioned]
+    for format_version in range(1, FORMAT_VERSION + 1):
+        for revision in range(1, EXPORTER_REVISION + 1):
+            names.append(f"{unversioned}.{format_version}.{revision}")
+    for name in reversed(names):
+        if is_bundle(folder.with_name(name)):
+            return folder.with_name(name)
+    return None
+
+
+def _local_checksums(source: Source) -> list[dict[str, str]]:
+    """Of the files on this machine that the export may read, folder by folder."""
+    model = Path(source.model)
+    folder = model / (source.subfolder or "")
+    weights = None
+    if model.is_file():
+        folder, weights = model.parent, model
+    elif source.filename is not None:
+        weights = folder / source.filename
+        folder = weights.parent
+
+    # Beside its own files, a checkpoint has sentence-transformers' modules or diffusers' tokenizers.
+    others = [*sorted(folder.glob("[0-9]*_*")), *sorted(model.glob("tokenizer*"))]
+    if source.tokenizer is not None:
+        others += [model / source.tokenizer, Path(source.tokenizer)]
+    if source.adapter is not None:
+        others.append(Path(source.adapter))
+    others += _base_of_adapter(folder)
+
+    checksums = []
+    if folder.is_dir():
+        checksums.append(_folder_checksums(folder, weights))
+    for other in others:
+        if other.is_dir():
+            checksums.append(_folder_checksums(other))
+    return checksums
+
+
+def _folder_checksums(folder: Path, weights: Path | None = None) -> dict[str, str]:
+    """If one file of weights is named, the folder's other models are left unread: they can be huge."""
+    checksums = {}
+    for file in folder.iterdir():
+        if weights is None or weights.suffix == ".json":  # an index, whose shards all count
+            is_weights = file.suffix in WEIGHT_SUFFIXES
+        else:
+            is_weights = file == weights or file.stem == "adapter_model"
+        if (is_weights or file.suffix in OTHER_SUFFIXES) and file.is_file():
+            checksums[file.name] = checksum(file)
+    return checksums
+
+
+def _base_of_adapter(folder: Path) -> list[Path]:
+    """The model that a folder with only an adapter names. The exporter explains a faulty config."""
+    if any(folder.glob("model.*")) or any(folder.glob("pytorch_model.*")):
+        return []
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        return [Path(config["base_model_name_or_path"])]
+    return []
 
 
 def _check_agreement(source: Source, manifest: Manifest) -> None:
     for option, asked in source.model_dump(exclude={"model"}, exclude_unset=True).items():
-        has = getattr(manifest, option)
-        if asked != has and not (option == "revision" and asked == manifest.requested_revision):
-            exported = f"with {_spell(option, has)}" if has else f"without --{option}"
-            raise SetupError(
-                f"{_spell(option, asked)} contradicts the bundle in {source.model}, which was exported {exported}. "
-                "Leave the option out, or export the checkpoint again."
-            )
+        exported = getattr(manifest, option)
+        if asked == exported:
+            continue
+        if option == "revision" and asked == manifest.requested_revision:
+            continue
+        if option == "adapter" and asked and public_name(asked) == exported:
+            continue
+        how = f"with {_as_flag(option, exported)}" if exported else f"without --{option}"
+        raise SetupError(
+            f"{_as_flag(option, asked)} contradicts the bundle in {source.model}, which was exported {how}. "
+            "Leave the option out, or export the checkpoint again."
+        )
 
 
-def _spell(option: str, value: object) -> str:
-    return f"--{option}" if value is True else f"--no-{option}" if value is False else f"--{option} {value}"
+def _as_flag(option: str, value: object) -> str:
+    if value is True:
+        return f"--{option}"
+    if value is False:
+        return f"--no-{option}"
+    return f"--{option} {value}"

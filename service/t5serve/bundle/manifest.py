@@ -109,6 +109,7 @@ class Tokenization(Frozen):
     pad_id: int
     unknown_id: int | None
     truncation_side: Literal["left", "right"]
+    padding_side: Literal["left", "right"] = "right"
     single_end: bool = False  # ByT5 adds no end token to a text that ends in one
 
 
@@ -120,6 +121,7 @@ class Verification(Frozen):
     max_encoding_error: float
     max_attention_error: float
     mean_token_cosine: float
+    max_embedding_error: float | None = None  # of the pooled vectors
     max_logprob_error: float | None = None  # the decoder's
 
 

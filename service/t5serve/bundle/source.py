@@ -1,10 +1,12 @@
 """What to export, and where to: the message from the command line to the exporter's process."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import BaseModel, Field
 
 from t5serve.bundle.manifest import Precision
+from t5serve.errors import SetupError
 
 DEFAULT_MODEL = "google-t5/t5-small"
 
@@ -13,21 +15,42 @@ class Source(BaseModel):
     """A checkpoint, and the options that change the bundle made from it."""
 
     model: str = DEFAULT_MODEL
-    precision: Precision = Field("fp32", description="fp32; int8 for a CPU; fp16 or bf16 for CUDA.")
+    precision: Precision = Field("fp32", description="fp32, bf16 or fp16; or int8, for a CPU.")
     decoder: bool = Field(False, description="Export the decoder too, for POST /decode.")
     revision: str | None = Field(None, description="A branch, tag or commit on the Hugging Face Hub.")
     subfolder: str | None = Field(None, description="The subfolder of MODEL that holds the encoder.")
+    filename: str | None = Field(
+        None, description="The weights to take from MODEL: a .safetensors or .gguf file, or a variant."
+    )
     tokenizer: str | None = Field(
         None, description="Where the tokenizer is: a subfolder of MODEL, else a folder or a Hugging Face id."
     )
+    adapter: str | None = Field(None, description="A PEFT LoRA to merge: a folder or a Hugging Face id.")
 
     @property
     def name(self) -> str:
-        """The model's name in replies. For a folder it leaves out the path, which clients need not know."""
-        return Path(self.model).resolve().name if Path(self.model).is_dir() else self.model
+        return public_name(self.model)
 
 
 class ExportJob(BaseModel):
     source: Source
     output: Path
     replace: bool  # whether to export even if the output already holds a bundle
+
+    # The exit statuses of an export that has said why it failed.
+    REFUSED: ClassVar[int] = 65
+    UNAVAILABLE: ClassVar[int] = 69
+
+
+class ExportUnavailable(SetupError):
+    """The checkpoint may be sound, but this machine cannot export it: it lacks torch, the network or room."""
+
+
+def public_name(location: str) -> str:
+    """A model's or adapter's name in replies. It leaves out a local path, which clients need not know."""
+    path = Path(location)
+    if path.is_dir():
+        return path.resolve().name
+    if path.is_file():
+        return path.name
+    return location
