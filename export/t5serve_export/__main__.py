@@ -1,70 +1,63 @@
-"""The exporter's process: `python -m t5serve_export JOB`, where JOB is a `t5serve.bundle.source.ExportJob` as JSON."""
+"""The exporter's process: `python -m t5serve_export JOB`, where JOB is an `ExportJob` as JSON.
+
+Progress goes to standard error. If the export fails, the last line of standard output says why.
+"""
 
 import logging
-import os
 import signal
 import sys
-import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.text import Text
 
 from t5serve.bundle.folder import is_bundle
-from t5serve.bundle.source import ExportJob
+from t5serve.bundle.source import ExportJob, ExportUnavailable
 from t5serve.errors import SetupError
+from t5serve_export.checkpoint.finding import fetch_checkpoint
+from t5serve_export.progress import console, step
 from t5serve_export.staging import check_replaceable, exclusive, staged
-
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-@contextmanager
-def step(title: str) -> Iterator[None]:
-    start = time.monotonic()
-    with console.status(Text(title)):
-        yield
-    console.print(f"  {title}: {time.monotonic() - start:.1f} s")
 
 
 def run(job: ExportJob) -> None:
-    from t5serve_export.checkpoint.finding import fetch_checkpoint
-
     output = job.output.resolve()
     check_replaceable(output)
     console.print(f"Exporting {job.source.model}")
-    checkpoint = fetch_checkpoint(job.source)  # shows its own progress bars
+    with step("Opening the checkpoint"):
+        checkpoint = fetch_checkpoint(job.source)
     with exclusive(output):
         if not job.replace and is_bundle(output):
             return  # another process made it while this one waited
-        with step("Loading torch and transformers"):
-            import transformers
-
+        with step("Loading transformers"):
             from t5serve_export.export import write_bundle
-
-            transformers.logging.disable_progress_bar()
         with staged(output) as folder:
-            manifest = write_bundle(job.source, checkpoint, folder, step)
-    assert manifest.verification is not None
+            manifest = write_bundle(job.source, checkpoint, folder)
+
+    found = manifest.verification
+    assert found is not None
+    console.print(f"Wrote {output}")
     console.print(
-        f"Wrote {output}\n  Against transformers: largest error {manifest.verification.max_encoding_error:.1e}, "
-        f"mean token cosine {manifest.verification.mean_token_cosine:.6f}"
+        f"  Against transformers: largest error {found.max_encoding_error:.1e}, "
+        f"mean token cosine {found.mean_token_cosine:.6f}"
     )
 
 
 def main() -> None:
-    # The libraries' notices are about their own internals. What matters to the user, the check catches.
+    # The libraries' notices are about their own internals. The check catches what matters.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, which removes the partial bundle
+    # Unwind as for Ctrl-C, which removes the partial bundle.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run(ExportJob.model_validate_json(sys.argv[1]))
-    except (SetupError, OSError) as error:
-        sys.exit(f"Error: {error}")
+    except (ExportUnavailable, OSError) as error:
+        _fail(error, ExportJob.UNAVAILABLE)
+    except SetupError as error:
+        _fail(error, ExportJob.REFUSED)
     except KeyboardInterrupt:
         sys.exit("The export was interrupted.")
+
+
+def _fail(error: Exception, status: int) -> None:
+    print("\n" + " ".join(str(error).splitlines()))
+    sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """The steps from a checkpoint to a verified bundle."""
 
 import gc
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +10,26 @@ import torch
 from t5serve.bundle import folder as bundle
 from t5serve.bundle.manifest import Manifest, Precision
 from t5serve.bundle.source import Source
-from t5serve.errors import SetupError
 from t5serve.runtime.interface import EncoderInput
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import Session, open_session
 from t5serve_export.checkpoint.finding import Checkpoint
 from t5serve_export.checkpoint.tokenizer import describe_tokenizer, load_reference_tokenizer, save_tokenizer
-from t5serve_export.checkpoint.weights import build, load_encoder, read_tensors, save_bias, save_tensors
+from t5serve_export.checkpoint.weights import load_decoder, load_encoder, save_bias, save_modules
 from t5serve_export.graph.trace import save, trace_decoder, trace_encoder
-from t5serve_export.model.decoder import Decoder
 from t5serve_export.precision.half import halve
 from t5serve_export.precision.int8 import quantize
 from t5serve_export.precision.smoothing import smooth
-from t5serve_export.verify.check import make_probe, verify, verify_decoder
-from t5serve_export.verify.reference import run_decoder_reference, run_reference, token_ids
+from t5serve_export.progress import step
+from t5serve_export.verify.check import check_bundle
+from t5serve_export.verify.reference import run_reference, token_ids
 from t5serve_export.verify.samples import CALIBRATION
 from t5serve_export.verify.torch_session import torch_session
-
-Step = Callable[[str], AbstractContextManager[object]]
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Step) -> Manifest:
+def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path) -> Manifest:
     """Fill an empty folder. The manifest comes last, once the rest has passed the check."""
     with step("Building the tokenizer"):
         tokenizer = load_reference_tokenizer(checkpoint)
@@ -44,9 +39,12 @@ def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Ste
             _write_decoder(checkpoint, tokenizer, folder)
     with step("Tracing the encoder to ONNX"):
         save_bias(checkpoint, folder / bundle.BIAS)
-        _write_dense_modules(checkpoint, folder)
+        save_modules(checkpoint, folder / bundle.MODULES)
         stand_in = _write_encoder(checkpoint, tokenizer, source.precision, folder)
-    with step("Checking it against transformers"):
+    with step("Running transformers"):
+        gc.collect()
+        reference = run_reference(checkpoint, tokenizer)
+    with step("Checking the bundle against it"):
         manifest = Manifest(
             format_version=bundle.FORMAT_VERSION,
             model=source.name,
@@ -54,14 +52,18 @@ def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path, step: Ste
             requested_revision=source.revision,
             subfolder=source.subfolder,
             tokenizer=source.tokenizer,
+            filename=source.filename,
+            adapter=checkpoint.adapter,
             precision=source.precision,
             architecture=checkpoint.architecture,
             tokenization=describe_tokenizer(tokenizer),
             sentence=checkpoint.sentence.model if checkpoint.sentence else None,
+            classifier=checkpoint.classifier,
             decoding=checkpoint.decoding,
             checksums={path.name: bundle.checksum(path) for path in sorted(folder.iterdir())},
         )
-        manifest = _check(bundle.Bundle(folder, manifest), checkpoint, tokenizer, stand_in)
+        new = bundle.Bundle(folder, manifest, mapped=True)
+        manifest = check_bundle(new, stand_in or open_session(new, DeviceOptions(device="cpu")), reference)
     bundle.write_manifest(folder, manifest)
     return manifest
 
@@ -93,36 +95,7 @@ def _write_decoder(checkpoint: Checkpoint, tokenizer: Any, folder: Path) -> None
     """Always in fp32: one rounding that changes a predicted token changes all that follow."""
     assert checkpoint.decoding and checkpoint.family.decoder
     arch = checkpoint.decoding.architecture
-    decoder = build(Decoder, arch, checkpoint.family.decoder, read_tensors(checkpoint.weight_files))
+    decoder = load_decoder(checkpoint)
     save(trace_decoder(decoder), folder / bundle.DECODER_GRAPH, bundle.DECODER_WEIGHTS)
     _release(decoder)
     save_tokenizer(tokenizer, arch.vocab_size, folder / bundle.TARGET_TOKENIZER, target=True)
-
-
-def _write_dense_modules(checkpoint: Checkpoint, folder: Path) -> None:
-    if checkpoint.sentence is None:
-        return
-    saved, width = {}, checkpoint.architecture.d_model * len(checkpoint.sentence.model.pooling)
-    for index, file in checkpoint.sentence.dense_files.items():
-        tensors = read_tensors([file])
-        weight = tensors.get("linear.weight")
-        if weight is None or weight.shape[1] != width:
-            raise SetupError(f"{file} is not a Dense module for vectors of {width} numbers.")
-        width = len(weight)
-        saved[f"{index}.weight"] = weight.float()
-        saved[f"{index}.bias"] = tensors.get("linear.bias", torch.zeros(width)).float()
-    save_tensors(saved, folder / bundle.MODULES)
-
-
-def _check(new: bundle.Bundle, checkpoint: Checkpoint, tokenizer: Any, stand_in: Session | None) -> Manifest:
-    """Each copy of the weights is collected before the next is loaded: they are held in reference cycles."""
-    gc.collect()
-    expected = run_reference(checkpoint, tokenizer)
-    scored = run_decoder_reference(checkpoint, tokenizer) if checkpoint.decoding else None
-    gc.collect()
-    session = stand_in or open_session(new, DeviceOptions(device="cpu"))
-    verification = verify(new, session, expected)
-    if scored and session.decoder:
-        verification = verification.model_copy(update={"max_logprob_error": verify_decoder(new, session, scored)})
-    probe = make_probe(session, new.manifest.precision, expected)
-    return new.manifest.model_copy(update={"verification": verification, "probe": probe})

@@ -1,5 +1,6 @@
 """Put a bundle in place whole or not at all, whatever kills the export and whoever else is exporting."""
 
+import errno
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from t5serve.bundle.folder import FILES, is_bundle
+from t5serve.bundle.source import ExportUnavailable
 from t5serve.errors import SetupError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -33,10 +37,11 @@ def check_replaceable(output: Path) -> None:
     if output.is_mount():
         raise SetupError(f"{output} is a mount point, and cannot be replaced. Give --output a folder inside it.")
     ours = FILES if is_bundle(output) else ()
-    if others := sorted(path.name for path in output.iterdir() if path.name not in ours):
-        raise SetupError(
-            f"{output} holds {others[0]}, which is no part of a bundle. Give --output a new or empty folder."
-        )
+    for path in sorted(output.iterdir()):
+        if path.name not in ours:
+            raise SetupError(
+                f"{output} holds {path.name}, which is no part of a bundle. Give --output a new or empty folder."
+            )
 
 
 @contextmanager
@@ -51,6 +56,13 @@ def staged(output: Path) -> Iterator[Path]:
             output.rename(replaced)
         partial.rename(output)
         shutil.rmtree(replaced, ignore_errors=True)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise ExportUnavailable(
+            f"The bundle does not fit in {output.parent}: {error.strerror}. "
+            "Free some space, or name another --output or --cache-dir."
+        ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -14,7 +14,8 @@ from t5serve.bundle.cache import cache_key
 from t5serve.bundle.folder import Bundle
 from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
-from t5serve.runtime.session import Session
+from t5serve.runtime.options import DeviceOptions
+from t5serve.runtime.session import open_session
 from t5serve_export.checkpoint.finding import fetch_checkpoint
 from t5serve_export.checkpoint.tokenizer import load_reference_tokenizer
 from t5serve_export.checkpoint.weights import stack_weights
@@ -86,7 +87,7 @@ def test_the_check_catches_a_bundle_that_differs_from_its_checkpoint(tiny_bundle
     expected = run_reference(checkpoint, load_reference_tokenizer(checkpoint))
     bundle = Bundle.open(tiny_bundle)
     with pytest.raises(SetupError, match="differs from transformers"):
-        verify(bundle, Session(bundle, "cpu"), expected)
+        verify(bundle, open_session(bundle, DeviceOptions(device="cpu")), expected)
 
 
 @pytest.mark.parametrize(

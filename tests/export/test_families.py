@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.finding import fetch_checkpoint
-from t5serve_export.checkpoint.weights import read_tensors
+from t5serve_export.checkpoint.tensor_files import read_tensors
 from tests.support.checkpoints import prose, save_byt5, save_codet5, save_mt5, save_prot_t5, save_t5, save_umt5
 from tests.support.reference import assert_close, plain_reference
 from tests.support.serving import encode, error_of, in_process
@@ -95,7 +95,7 @@ def test_a_diffusers_layout(bundle_of, tiny_checkpoint, tiny, tmp_path):
     with in_process(bundle_of(pipeline, subfolder="text_encoder_2", tokenizer="tokenizer_2")) as client:
         assert_close(encode(client, text="Hello")[0]["encoding"], encode(tiny, text="Hello")[0]["encoding"])
     paired = fetch_checkpoint(Source(model=str(pipeline), subfolder="text_encoder_2"))
-    assert paired.tokenizer_folder.name == "tokenizer_2"
+    assert paired.tokenizer.name == "tokenizer_2"
 
     shutil.rmtree(pipeline / "tokenizer_2")
     with pytest.raises(SetupError, match="--tokenizer"):

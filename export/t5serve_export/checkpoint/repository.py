@@ -1,16 +1,19 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, hf_hub_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 from pydantic import TypeAdapter, ValidationError
 
+from t5serve.bundle.source import ExportUnavailable
 from t5serve.errors import SetupError
+from t5serve_export import progress
 
-T = TypeVar("T")
+Content = TypeVar("Content")
 
 
 class Repository:
@@ -19,42 +22,40 @@ class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.commit: str | None = None
+        self.offline = False  # if so, the files are those in Hugging Face's cache
+        self._folder: Path | None = None
+        self._hub_files: list[Path] = []
         if Path(name).is_dir():
-            return
-        try:
-            info = HfApi().model_info(name, revision=revision)
-        except RevisionNotFoundError:
-            raise SetupError(f"{name} has no revision {revision!r} on the Hugging Face Hub.") from None
-        except (RepositoryNotFoundError, HFValidationError):
-            raise SetupError(
-                f"{name!r} is neither a folder nor a model on the Hugging Face Hub. "
-                "Check the spelling; for a private model, set HF_TOKEN."
-            ) from None
-        except Exception as error:
-            raise SetupError(
-                f"{name!r} is not a folder, and the Hugging Face Hub did not give it: {first_line(error)}"
-            ) from None
-        self.commit = info.sha
-        self._files = [Path(file.rfilename) for file in info.siblings or []]
+            self._folder = Path(name)
+        else:
+            self._open_on_hub(revision)
 
     def has(self, path: Path) -> bool:
         """Whether there is such a file or subfolder."""
-        if self.commit is None:
-            return (self.name / path).exists()
-        return any(file.is_relative_to(path) for file in self._files)
+        if self._folder is not None:
+            return (self._folder / path).exists()
+        return any(file.is_relative_to(path) for file in self._hub_files)
+
+    def file_names(self, subfolder: Path) -> list[str]:
+        if self._folder is not None:
+            return sorted(path.name for path in (self._folder / subfolder).glob("*") if path.is_file())
+        return sorted(file.name for file in self._hub_files if file.parent == subfolder)
 
     def fetch(self, path: Path) -> Path:
         """The local file. Files that are fetched from one subfolder lie in one folder."""
         if not self.has(path):
-            raise SetupError(f"{self.name} has no {path}.")
-        if self.commit is None:
-            return self.name / path
+            raise self.lacks(f"{path}.")
+        if self._folder is not None:
+            return self._folder / path
         try:
-            return Path(hf_hub_download(self.name, path.as_posix(), revision=self.commit))
+            file = hf_hub_download(self.name, path.as_posix(), revision=self.commit, tqdm_class=_DownloadProgress)
+        except errors.GatedRepoError:
+            raise self._gated() from None
         except Exception as error:
-            raise SetupError(f"Could not download {path} of {self.name}: {first_line(error)}") from None
+            raise ExportUnavailable(f"Could not download {path} of {self.name}: {first_line(error)}") from None
+        return Path(file)
 
-    def read(self, path: Path, kind: type[T], *, optional: bool = False) -> T:
+    def read(self, path: Path, kind: type[Content], *, optional: bool = False) -> Content:
         """A JSON file. One that is optional and absent reads as `{}`."""
         content: Any = {}
         try:
@@ -65,6 +66,62 @@ class Repository:
             raise invalid(path, error) from None
         except ValueError as error:
             raise SetupError(f"{path} of {self.name} is not JSON: {error}.") from None
+
+    def lacks(self, what: str) -> SetupError:
+        """The error for a missing file, which offline may only be missing from the cache."""
+        if self.offline:
+            return ExportUnavailable(f"The Hub is out of reach, and the cached copy of {self.name} has no {what}")
+        return SetupError(f"{self.name} has no {what}")
+
+    def _open_on_hub(self, revision: str | None) -> None:
+        hub = HfApi()
+        try:
+            info = hub.model_info(self.name, revision=revision)
+            hub.resolve_revision(self.name, revision=revision)  # records the commit, for use offline
+        except errors.RevisionNotFoundError:
+            raise SetupError(f"{self.name} has no revision {revision!r} on the Hugging Face Hub.") from None
+        except errors.GatedRepoError:
+            raise self._gated() from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise ExportUnavailable(
+                f"{self.name!r} is not a file, a folder or a model on the Hugging Face Hub. "
+                "Check the spelling; for a private model, set HF_TOKEN."
+            ) from None
+        except Exception as error:
+            self._open_cached(revision, first_line(error))
+        else:
+            self.commit = info.sha
+            self._hub_files = [Path(file.rfilename) for file in info.siblings or []]
+
+    def _open_cached(self, revision: str | None, hub_failure: str) -> None:
+        try:
+            snapshot = snapshot_download(self.name, revision=revision, local_files_only=True, allow_patterns=[])
+        except errors.LocalEntryNotFoundError:
+            raise ExportUnavailable(
+                f"{self.name!r} is not a file or a folder, is not in Hugging Face's cache, "
+                f"and the Hub did not give it: {hub_failure}"
+            ) from None
+        self._folder = Path(snapshot)
+        self.commit = self._folder.name
+        self.offline = True
+        progress.note(f"The Hub is out of reach, so only the cached files of {self.name} are read.")
+
+    def _gated(self) -> SetupError:
+        return ExportUnavailable(
+            f"{self.name} is gated. Accept its terms on its page on the Hugging Face Hub, "
+            "and set HF_TOKEN to a token of that account."
+        )
+
+
+class _DownloadProgress(tqdm):
+    """huggingface_hub's own bar is drawn only on a terminal. This one reports in a log too."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"disable": False, "file": io.StringIO()})  # type: ignore[no-untyped-call]
+
+    def display(self, *_: Any, **__: Any) -> None:
+        if self.total:
+            progress.report(f"downloading {self.desc}", self.n, self.total)
 
 
 def invalid(path: Path, error: ValidationError) -> SetupError:

@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from t5serve_export.checkpoint.sentencepiece_tokenizer import parse_sentencepiece
 
 
 def rebuild_byt5(reference: Any) -> Tokenizer:
     """A token is one byte of UTF-8: a BPE with no merges, which spells what is not ASCII as <0xC3><0xA9>."""
     vocabulary = {token.content: id_ for id_, token in reference.added_tokens_decoder.items()}
-    vocabulary |= {chr(byte) if byte < 128 else f"<0x{byte:X}>": byte + reference.offset for byte in range(256)}
+    for byte in range(256):
+        piece = chr(byte) if byte < 128 else f"<0x{byte:X}>"
+        vocabulary[piece] = byte + reference.offset
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return _with_special_tokens(tokenizer, reference, vocabulary)
@@ -17,18 +20,25 @@ def rebuild_byt5(reference: Any) -> Tokenizer:
 
 def rebuild_marian(reference: Any, vocab_size: int, *, target: bool) -> Tokenizer:
     """Marian splits a text with one language's SentencePiece model, and numbers the pieces by a vocabulary of both."""
-    proto = sentencepiece_model_pb2.ModelProto.FromString(  # type: ignore[attr-defined]
-        (reference.spm_target if target else reference.spm_source).serialized_model_proto()
-    )
-    ids = reference.target_encoder if target and reference.separate_vocabs else reference.encoder
-    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type in (piece.NORMAL, piece.USER_DEFINED)}
-    names = {id_: piece for piece, id_ in ids.items()}
-    # The other language's pieces score so low that they never beat one of this language's. Pieces that the
-    # vocabulary lacks are numbered past its end, which the server reads as <unk>.
-    pieces = [names.get(id_, f"<unused_{id_}>") for id_ in range(vocab_size)] + [p for p in scores if p not in ids]
+    processor = reference.spm_target if target else reference.spm_source
+    model = parse_sentencepiece(processor.serialized_model_proto())
+    ids = reference.encoder
+    if target and reference.separate_vocabs:
+        ids = reference.target_encoder
+    scores = {}
+    for piece in model.pieces:
+        if piece.type in (piece.NORMAL, piece.USER_DEFINED):
+            scores[piece.piece] = piece.score
+
+    piece_by_id = {id_: piece for piece, id_ in ids.items()}
+    pieces = [piece_by_id.get(id_, f"<unused_{id_}>") for id_ in range(vocab_size)]
+    # Pieces that the vocabulary lacks are numbered past its end, which the server reads as <unk>.
+    pieces += [piece for piece in scores if piece not in ids]
+    # The other language's pieces score so low that they never beat one of this language's.
     scored = [(piece, scores.get(piece, -1e4 * len(piece))) for piece in pieces]
+
     tokenizer = Tokenizer(models.Unigram(scored, ids[reference.unk_token], byte_fallback=False))
-    if rules := proto.normalizer_spec.precompiled_charsmap:
+    if rules := model.normalizer_spec.precompiled_charsmap:
         tokenizer.normalizer = normalizers.Precompiled(rules)
     words = pre_tokenizers.Split(" ", "removed")  # to SentencePiece, no other character is white space
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace()])

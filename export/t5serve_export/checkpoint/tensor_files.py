@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from t5serve.errors import SetupError
+from t5serve_export.checkpoint.repository import first_line
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class LazyTensor:
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    is_float: bool = True  # else it holds integers, which as weights would be some quantization's codes
 
 
 def open_tensors(files: list[Path]) -> dict[str, LazyTensor]:
@@ -31,9 +33,15 @@ def open_tensors(files: list[Path]) -> dict[str, LazyTensor]:
             else:
                 tensors |= _open_pickle(file)
         except Exception as error:
-            cause = str(error).partition("\n")[0].partition(". ")[0]
-            raise SetupError(f"Cannot read the weights in {file}: {cause}") from None
+            raise unreadable(file, error) from None
     return tensors
+
+
+def unreadable(file: Path, error: Exception) -> SetupError:
+    cause = first_line(error).partition(". ")[0].rstrip(".")
+    if isinstance(error, PermissionError):
+        return SetupError(f"Cannot read the weights in {file}: {cause}.")
+    return SetupError(f"Cannot read the weights in {file}, which may be cut short or of another kind: {cause}.")
 
 
 def read_tensors(files: list[Path]) -> dict[str, Tensor]:
@@ -50,8 +58,9 @@ def _open_safetensors(file: Path) -> dict[str, LazyTensor]:
     tensors = {}
     with safetensors.safe_open(file, "pt") as opened:
         for name in opened.offset_keys():
-            shape = tuple(opened.get_slice(name).get_shape())
-            tensors[name] = LazyTensor(shape, partial(_read_safetensor, file, name))
+            header = opened.get_slice(name)
+            is_float = header.get_dtype().startswith(("F", "BF"))
+            tensors[name] = LazyTensor(tuple(header.get_shape()), partial(_read_safetensor, file, name), is_float)
     return tensors
 
 
@@ -65,4 +74,7 @@ def _read_safetensor(file: Path, name: str) -> Tensor:
 def _open_pickle(file: Path) -> dict[str, LazyTensor]:
     """weights_only runs no pickled code. Only the format since torch 1.6, a zip file, can be mapped."""
     state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    return {name: LazyTensor(tuple(tensor.shape), tensor.clone) for name, tensor in state.items()}
+    tensors = {}
+    for name, tensor in state.items():
+        tensors[name] = LazyTensor(tuple(tensor.shape), tensor.clone, tensor.is_floating_point())
+    return tensors

@@ -1,36 +1,132 @@
-"""Save the tokenizer that transformers builds, which can differ from the checkpoint's own tokenizer.json."""
+"""Build a checkpoint's tokenizer, and save it for the server.
+
+As a rule it is the one that transformers' AutoTokenizer builds. But transformers gives every T5Tokenizer the
+rules of T5's own vocabulary, and a checkpoint that was trained with other rules keeps those.
+"""
 
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers
-from transformers import AutoTokenizer, ByT5Tokenizer, MarianTokenizer
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers
+from transformers import AutoConfig, AutoTokenizer, ByT5Tokenizer, MarianTokenizer, T5Tokenizer, TokenizersBackend
 
 from t5serve.bundle.manifest import Tokenization
 from t5serve.errors import SetupError
+from t5serve_export import progress
 from t5serve_export.checkpoint.finding import Checkpoint
-from t5serve_export.checkpoint.repository import first_line
+from t5serve_export.checkpoint.repository import Repository
+from t5serve_export.checkpoint.sentencepiece_tokenizer import from_sentencepiece, parse_sentencepiece
 from t5serve_export.checkpoint.slow_tokenizers import rebuild_byt5, rebuild_marian
 
+T5_UNKNOWN_ID = 2
+# Tokenizers that disagree on these differ in more than their treatment of odd white space.
+PLAIN_TEXTS = ["MKTAYIAKQR", "The Café opened in 1952, didn't it?", "ﬁve \U00013000"]
 # Where a checkpoint asks for it, transformers takes these spaces out of decoded text.
 STRAY_SPACES = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"]
 
 
 def load_reference_tokenizer(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.tokenizer_folder
-    try:
-        reference = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise SetupError(f"transformers cannot build a tokenizer from {folder}: {first_line(error)}") from None
-    if (num_tokens := max(reference.get_vocab().values()) + 1) > checkpoint.architecture.vocab_size:
+    vocab_size = checkpoint.architecture.vocab_size
+    if isinstance(checkpoint.tokenizer, bytes):
+        reference = from_sentencepiece(parse_sentencepiece(checkpoint.tokenizer), vocab_size)
+    else:
+        reference = _load_folder(checkpoint.tokenizer, checkpoint.architecture.family, vocab_size)
+
+    num_tokens = max(reference.get_vocab().values()) + 1
+    if num_tokens > vocab_size:
         raise SetupError(
-            f"The tokenizer has {num_tokens} tokens, but the model has embeddings for "
-            f"{checkpoint.architecture.vocab_size}. Name the model's own tokenizer with --tokenizer."
+            f"The tokenizer has {num_tokens} tokens, but the model has embeddings for {vocab_size}. "
+            "Name the model's own tokenizer with --tokenizer."
         )
+    if num_tokens < vocab_size // 2:
+        progress.note(f"The tokenizer has only {num_tokens} tokens for {vocab_size} embeddings. Is it the model's own?")
+    if reference.split_special_tokens:
+        raise SetupError("tokenizer_config.json sets split_special_tokens, which t5serve cannot apply.")
+    if checkpoint.classifier and "token_type_ids" not in reference.model_input_names:
+        raise SetupError("The cross-encoder's tokenizer has no token_type_ids in its model_input_names.")
     if checkpoint.sentence and checkpoint.sentence.lowercase and reference.is_fast:
-        backend = reference.backend_tokenizer
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        _lowercase_first(reference.backend_tokenizer)
     return reference
+
+
+def _load_folder(folder: Path, model_type: str, vocab_size: int) -> Any:
+    files = Repository(str(folder))
+    settings = files.read(Path("tokenizer_config.json"), dict[str, Any], optional=True)
+    if settings.get("auto_map"):
+        raise SetupError("tokenizer_config.json sets auto_map: it needs code of its own, which t5serve never runs.")
+    config = files.read(Path("config.json"), dict[str, Any], optional=True)
+    model_type = config.get("model_type") or model_type
+
+    has_json = (folder / "tokenizer.json").exists()
+    if not has_json and (folder / "spiece.model").exists():
+        model = parse_sentencepiece((folder / "spiece.model").read_bytes())
+        follows_t5 = model.trainer_spec.unk_id == T5_UNKNOWN_ID and model.normalizer_spec.add_dummy_prefix
+        if model_type == "umt5" or not follows_t5:  # transformers cannot load the one, and misreads the other
+            return _with_settings(from_sentencepiece(model, vocab_size), files, settings)
+
+    options = _special_tokens_as_objects(files, settings)
+    try:
+        model_config = AutoConfig.for_model(model_type, tokenizer_class=config.get("tokenizer_class"))
+        built = AutoTokenizer.from_pretrained(folder, config=model_config, trust_remote_code=False, **options)
+        if not (has_json and isinstance(built, T5Tokenizer)):
+            return built
+        special_tokens = {"eos_token": built.eos_token, "unk_token": built.unk_token, "pad_token": built.pad_token}
+        as_saved = TokenizersBackend.from_pretrained(folder, **special_tokens, **options)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise SetupError(f"transformers cannot build a tokenizer from {folder}: {cause}") from None
+
+    if _plain_ids(built) == _plain_ids(as_saved):
+        return built
+    progress.note("tokenizer.json is used as it was saved. transformers' T5Tokenizer would give other ids.")
+    if as_saved.num_special_tokens_to_add() == 0:
+        as_saved.backend_tokenizer.post_processor = built.backend_tokenizer.post_processor
+    return as_saved
+
+
+def _plain_ids(tokenizer: Any) -> list[list[int]]:
+    return list(tokenizer(PLAIN_TEXTS, add_special_tokens=False).input_ids)
+
+
+def _with_settings(tokenizer: Any, files: Repository, settings: dict[str, Any]) -> Any:
+    """Apply what a folder's JSON files add to its SentencePiece model."""
+    added = files.read(Path("added_tokens.json"), dict[str, int], optional=True)
+    for id_, token in settings.get("added_tokens_decoder", {}).items():
+        added[token["content"]] = int(id_)
+    for token in sorted(added, key=added.__getitem__):
+        tokenizer.add_tokens(token)
+        if tokenizer.convert_tokens_to_ids(token) != added[token]:
+            raise SetupError(f"The added token {token} cannot get its id, {added[token]}. Supply a tokenizer.json.")
+    for name in ("padding_side", "truncation_side", "split_special_tokens", "clean_up_tokenization_spaces"):
+        if name in settings:
+            setattr(tokenizer, name, settings[name])
+    return tokenizer
+
+
+def _special_tokens_as_objects(files: Repository, settings: dict[str, Any]) -> dict[str, Any]:
+    """CodeT5 saves its special tokens as plain dicts, which transformers no longer reads."""
+    entries = settings | files.read(Path("special_tokens_map.json"), dict[str, Any], optional=True)
+    options: dict[str, Any] = {}
+    for name, value in entries.items():
+        if name.endswith("_token") and isinstance(value, dict):
+            options[name] = _special_token(value)
+        elif name.endswith("_special_tokens") and isinstance(value, list) and dict in map(type, value):
+            options[name] = [_special_token(token) for token in value]
+    return options
+
+
+def _special_token(saved: str | dict[str, Any]) -> str | AddedToken:
+    if isinstance(saved, str):
+        return saved
+    flags = {name: saved[name] for name in ("single_word", "lstrip", "rstrip", "normalized") if name in saved}
+    return AddedToken(saved["content"], special=True, **flags)
+
+
+def _lowercase_first(backend: Tokenizer) -> None:
+    steps: list[Any] = [normalizers.Lowercase()]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
 
 
 def describe_tokenizer(reference: Any) -> Tokenization:
@@ -38,6 +134,7 @@ def describe_tokenizer(reference: Any) -> Tokenization:
         pad_id=reference.pad_token_id or 0,
         unknown_id=reference.unk_token_id,
         truncation_side=reference.truncation_side,
+        padding_side=reference.padding_side,
         single_end=isinstance(reference, ByT5Tokenizer),
     )
 
@@ -58,7 +155,7 @@ def save_tokenizer(reference: Any, vocab_size: int, path: Path, *, target: bool 
     if target and tokenizer.decoder and reference.clean_up_tokenization_spaces:
         tidy = [decoders.Replace(stray, stray.strip()) for stray in STRAY_SPACES]
         tokenizer.decoder = decoders.Sequence([tokenizer.decoder, decoders.Fuse(), *tidy])
-    tokenizer.save(str(path), pretty=False)
+    path.write_text(tokenizer.to_str(), encoding="utf-8")  # `save` would not raise an OSError on a full disk
 
 
 def _keep_offsets_aligned(tokenizer: Tokenizer) -> None:
@@ -69,9 +166,10 @@ def _keep_offsets_aligned(tokenizer: Tokenizer) -> None:
     normalizer = tokenizer.normalizer
     if "Precompiled" not in repr(normalizer):  # alone, or in a sequence
         return
-    codes = [
-        code for code in range(0xA0) if normalizer.normalize_str(f"a{chr(code)}a") == normalizer.normalize_str("aa")
-    ]
-    if deleted := "".join(rf"\x{{{code:x}}}" for code in codes):
+    deleted = ""
+    for code in range(0xA0):
+        if normalizer.normalize_str(f"a{chr(code)}a") == normalizer.normalize_str("aa"):
+            deleted += rf"\x{{{code:x}}}"
+    if deleted:
         strip = normalizers.Replace(Regex(rf"\A[{deleted}]+"), "")
         tokenizer.normalizer = normalizers.Sequence([strip, normalizer])

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from t5serve.bundle.manifest import Architecture
 from t5serve.errors import SetupError
+from t5serve_export.checkpoint.cross_encoder import HEAD_TENSORS
 from t5serve_export.checkpoint.families.family import StackFormat
 from t5serve_export.checkpoint.finding import Checkpoint
-from t5serve_export.checkpoint.tensor_files import LazyTensor, open_tensors
-from t5serve_export.checkpoint.tensor_files import read_tensors as read_tensors
-from t5serve_export.checkpoint.tensor_files import save_tensors as save_tensors
+from t5serve_export.checkpoint.sentence_modules import SentenceFiles
+from t5serve_export.checkpoint.tensor_files import LazyTensor, read_tensors, save_tensors
 from t5serve_export.model.buckets import bucket_lookup
 from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder
@@ -53,25 +53,27 @@ def stack_weights(checkpoint: Checkpoint, stack: StackName) -> Mapping[str, Tens
     """The `state_dict` of our Encoder or Decoder. Names and shapes are checked here, and no data is read."""
     stack_format, model = _empty_stack(checkpoint, stack)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    stored = open_tensors(checkpoint.weight_files)
 
-    tensors, stored_names = {}, {}
-    for stored_name in filter(stack_format.owns, stored):
-        name = stack_format.our_name(stored_name) or stored_name
-        tensors[name] = stored[stored_name]
-        stored_names[name] = stored_name
+    tensors = {}
+    for saved_name in filter(stack_format.owns, checkpoint.tensors):
+        name = stack_format.our_name(saved_name)
+        if name is None or (name not in shapes and name != SEGMENTS):
+            raise SetupError(f"The checkpoint has a tensor that its config does not explain: {saved_name}.")
+        tensors[name] = checkpoint.tensors[saved_name]
+        if not tensors[name].is_float:
+            raise SetupError(f"{saved_name} holds integers. Quantized weights must be GGUF or ComfyUI's fp8.")
     _add_computed(tensors, shapes, model.arch)
 
-    for name, tensor in tensors.items():
-        stored_name = stored_names.get(name, name)
-        if name not in shapes:
-            raise SetupError(f"The checkpoint has a tensor that its config does not explain: {stored_name}.")
-        if tensor.shape != shapes[name]:
+    missing = [name for name in shapes if name not in tensors]
+    if missing:
+        example = stack_format.their_name(missing[0])
+        raise SetupError(f"The checkpoint lacks {len(missing)} of the {stack}'s tensors, such as {example}.")
+    for name, shape in shapes.items():
+        if tensors[name].shape != shape:
             raise SetupError(
-                f"{stored_name} has the shape {list(tensor.shape)}, but the config implies {list(shapes[name])}."
+                f"{stack_format.their_name(name)} has the shape {list(tensors[name].shape)}, "
+                f"but the config implies {list(shape)}."
             )
-    if missing := sorted(shapes.keys() - tensors.keys()):
-        raise SetupError(f"The checkpoint lacks {len(missing)} of the {stack}'s tensors, such as {missing[0]}.")
     return StackWeights({name: tensors[name] for name in shapes})
 
 
@@ -127,10 +129,9 @@ def sinusoids(num_positions: int, d_model: int) -> Tensor:
 def save_bias(checkpoint: Checkpoint, path: Path) -> None:
     """The learned tables and the bucket lookup of each stack that has them, even if the decoder is not exported."""
     arch = checkpoint.architecture
-    stored = open_tensors(checkpoint.weight_files)
     saved = {}
     for stack, stack_format in (("encoder", checkpoint.family.encoder), ("decoder", checkpoint.family.decoder)):
-        if stack_format and (tables := _read_bias_tables(stored, stack_format)):
+        if stack_format and (tables := _read_bias_tables(checkpoint.tensors, stack_format)):
             lookup = bucket_lookup(arch.num_buckets, arch.max_distance, bidirectional=stack == "encoder")
             saved[f"{stack}.tables"] = torch.stack(tables)
             saved[f"{stack}.lookup"] = lookup.int()
@@ -145,14 +146,24 @@ def _read_bias_tables(stored: dict[str, LazyTensor], stack_format: StackFormat) 
     return tables
 
 
-def build(kind: Any, arch: Architecture, stack_format: StackFormat, tensors: dict[str, Tensor]) -> Any:
-    with torch.device("meta"):
-        model = kind(arch)
-    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    owned = filter(stack_format.owns, tensors)
-    lazy = {stack_format.our_name(n) or n: LazyTensor(tuple(tensors[n].shape), tensors[n].float) for n in owned}
-    _add_computed(lazy, shapes, arch)
-    if shapes.keys() - lazy.keys():
-        raise SetupError("The checkpoint lacks some of the decoder's tensors.")
-    model.load_state_dict(dict(StackWeights(lazy)), assign=True)
-    return model.requires_grad_(False)
+def save_modules(checkpoint: Checkpoint, path: Path) -> None:
+    """The layers that come after the encoder, if any: a sentence model's Dense modules, or a cross-encoder's head."""
+    if checkpoint.sentence is not None:
+        save_tensors(_read_dense_modules(checkpoint.sentence, checkpoint.architecture.d_model), path)
+    elif checkpoint.classifier is not None:
+        head = {ours: checkpoint.tensors[theirs].read().float() for theirs, ours in HEAD_TENSORS.items()}
+        save_tensors(head, path)
+
+
+def _read_dense_modules(sentence: SentenceFiles, d_model: int) -> dict[str, Tensor]:
+    tensors = {}
+    width = d_model * len(sentence.model.pooling)
+    for index, file in sentence.dense_files.items():
+        dense = read_tensors([file])
+        weight = dense.get("linear.weight")
+        if weight is None or weight.shape[1] != width:
+            raise SetupError(f"{file} is not a Dense module for vectors of {width} numbers.")
+        width = len(weight)
+        tensors[f"{index}.weight"] = weight.float()
+        tensors[f"{index}.bias"] = dense.get("linear.bias", torch.zeros(width)).float()
+    return tensors

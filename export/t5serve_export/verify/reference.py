@@ -1,74 +1,102 @@
 """What transformers gives for the texts with which an export is checked."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
-from t5serve.runtime.graph import Floats
-from t5serve_export.checkpoint.families.family import StackFormat
+from t5serve.bundle.manifest import Architecture
+from t5serve.runtime.interface import Floats
 from t5serve_export.checkpoint.finding import Checkpoint
-from t5serve_export.checkpoint.weights import read_tensors
-from t5serve_export.verify.samples import CHECK
+from t5serve_export.verify.samples import LONG_TEXT, PROMPT, SHORT_TEXTS, SOURCE, TARGET
+from t5serve_export.verify.streamed_model import load_streamed
 
-SOURCE, TARGET = CHECK[2], CHECK[3]
+# transformers keeps the attention weights of every layer, so a large model is checked on a shorter text.
+MAX_ATTENTION_VALUES = 50_000_000
+MAX_LENGTH = 800
 
 
 @dataclass(frozen=True)
-class Expected:
-    input_ids: list[int]
-    encoding: Floats
-    attentions: Floats  # of the first and the last layer
+class Batch:
+    """Texts that were cut and padded to one length, and encoded together."""
+
+    texts: list[str]
+    max_length: int
+    input_ids: list[list[int]]  # [texts][n]
+    lengths: list[int]  # without the pads
+    encodings: Floats  # [texts, n, d_model]
+    attentions: Floats  # [texts, 2, heads, n, n]: the first layer's and the last's
 
 
 @dataclass(frozen=True)
 class Scored:
-    encoding: Floats  # of a source
+    """The decoder's result for TARGET."""
+
+    encoding: Floats  # of SOURCE
     target_ids: list[int]
     logprobs: Floats  # of each target token
 
 
+@dataclass(frozen=True)
+class Reference:
+    prompt: str  # before every text
+    short: Batch
+    long: Batch
+    scored: Scored | None
+
+
+def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> Reference:
+    model = load_streamed(checkpoint, checkpoint.family.encoder.reference)
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+    prompt = PROMPT if checkpoint.sentence else ""
+    max_length = check_length(checkpoint.architecture)
+    short = _encode(encoder, tokenizer, prompt, SHORT_TEXTS, max_length // 2)
+    long = _encode(encoder, tokenizer, prompt, [LONG_TEXT], max_length)
+    scored = None
+    if checkpoint.decoding:
+        scored = _score_target(checkpoint, tokenizer)
+    return Reference(prompt, short, long, scored)
+
+
+def check_length(arch: Architecture) -> int:
+    affordable = math.isqrt(MAX_ATTENTION_VALUES // (arch.num_layers * arch.num_heads))
+    return min(affordable, MAX_LENGTH, arch.max_length or MAX_LENGTH)
+
+
 def token_ids(checkpoint: Checkpoint, tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Cut to the model's table of positions, and to a length that keeps the check quick."""
-    return list(
-        tokenizer(texts, truncation=True, max_length=check_length(checkpoint.architecture.max_length)).input_ids
+    """Cut to the model's table of positions, and to a length that keeps the export quick."""
+    max_length = check_length(checkpoint.architecture)
+    return list(tokenizer(texts, truncation=True, max_length=max_length).input_ids)
+
+
+def _encode(encoder: Any, tokenizer: Any, prompt: str, texts: list[str], max_length: int) -> Batch:
+    tokens = tokenizer(
+        [prompt + text for text in texts],
+        truncation=True,
+        max_length=max_length,
+        padding=True,
+        padding_side="right",
+        return_attention_mask=True,
+        return_tensors="pt",
+    )
+    output = encoder(tokens.input_ids, attention_mask=tokens.attention_mask, output_attentions=True)
+    return Batch(
+        texts=texts,
+        max_length=max_length,
+        input_ids=tokens.input_ids.tolist(),
+        lengths=tokens.attention_mask.sum(dim=1).tolist(),
+        encodings=output.last_hidden_state.numpy(),
+        attentions=torch.stack([output.attentions[0], output.attentions[-1]], dim=1).numpy(),
     )
 
 
-def check_length(max_length: int | None) -> int:
-    return min(max_length or 800, 800)
-
-
-def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> list[Expected]:
-    model = _load(checkpoint, checkpoint.family.encoder)
-    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    expected = []
-    for input_ids in token_ids(checkpoint, tokenizer, CHECK):
-        output = encoder(torch.tensor([input_ids]), output_attentions=True)
-        attentions = torch.cat([output.attentions[0], output.attentions[-1]])
-        expected.append(Expected(input_ids, output.last_hidden_state[0].numpy(), attentions.numpy()))
-    return expected
-
-
-def run_decoder_reference(checkpoint: Checkpoint, tokenizer: Any) -> Scored:
+def _score_target(checkpoint: Checkpoint, tokenizer: Any) -> Scored:
     assert checkpoint.decoding and checkpoint.family.decoder
+    model = load_streamed(checkpoint, checkpoint.family.decoder.reference)
     [source] = token_ids(checkpoint, tokenizer, [SOURCE])
     target = tokenizer(text_target=TARGET, truncation=True, max_length=min(len(source), 40)).input_ids
     shifted = torch.tensor([[checkpoint.decoding.start_id, *target[:-1]]])
-    output = _load(checkpoint, checkpoint.family.decoder)(torch.tensor([source]), decoder_input_ids=shifted)
+    output = model(torch.tensor([source]), decoder_input_ids=shifted, use_cache=False)
     logprobs = output.logits[0].log_softmax(dim=-1)[range(len(target)), target]
     return Scored(output.encoder_last_hidden_state[0].numpy(), target, logprobs.numpy())
-
-
-def _load(checkpoint: Checkpoint, stack_format: StackFormat) -> Any:
-    """From tensors that are read already: given the folder, transformers would want every shard."""
-    kind = getattr(transformers, stack_format.reference)
-    model = kind.from_pretrained(
-        None,
-        config=kind.config_class.from_pretrained(checkpoint.folder),
-        state_dict=read_tensors(checkpoint.weight_files),
-        attn_implementation="eager",
-        dtype=torch.float32,
-    )
-    return model.requires_grad_(False)

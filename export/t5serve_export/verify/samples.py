@@ -8,8 +8,10 @@ PROSE = (
     "the new mine opened. Proteins fold within microseconds, although predicting their shape took decades. "
     "Der Zug nach Basel fährt heute von Gleis neun. Please return the signed form (both pages) by Friday! "
 )
-# One token, a padded batch, and a text that takes several tiles. None has the traced length.
-CHECK = ["", "Is  the\tbridge open?", PROSE[:200], PROSE[200:], PROSE * 5]
+SHORT_TEXTS = ["", "Is  the\tbridge open?", PROSE[:200], PROSE[-120:] + "Café ﬁn, 世界."]
+LONG_TEXT = PROSE * 5  # it reaches the last bucket, and takes several tiles
+PROMPT = "Represent the text: "  # for a sentence model, which may leave a prompt out of its pooling
+SOURCE, TARGET = PROSE[:200], PROSE[200:]
 
 # int8 measures the size of each channel on these.
 CALIBRATION = [

@@ -1,8 +1,10 @@
 """The checkpoints that we can read, by the `model_type` in their config.json."""
 
+import re
 from typing import Any
 
 from t5serve.errors import SetupError
+from t5serve_export import progress
 from t5serve_export.checkpoint.families import bert, marian, t5
 from t5serve_export.checkpoint.families.family import Family
 
@@ -14,13 +16,39 @@ FAMILIES = {
     "mpnet": bert.MPNET,
     "marian": marian.MARIAN,
 }
+# Entries of any family's config that make it another model than the one we would build.
+REFUSED_ENTRIES = {
+    "auto_map": "the model needs code of its own, which t5serve never runs",
+    "quantization_config": "of quantized weights, t5serve reads GGUF and ComfyUI's fp8",
+    "is_decoder": "its attention looks only backwards, and t5serve serves encoders",
+}
 
 
 def find_family(config: dict[str, Any]) -> Family:
-    name = str(config.get("model_type"))
+    name = str(config["model_type"])
     if name not in FAMILIES:
         raise SetupError(
             f"The architecture {name!r} (model_type in config.json) is not supported. "
             f"t5serve exports: {', '.join(FAMILIES)}."
         )
+    for entry, reason in REFUSED_ENTRIES.items():
+        if config.get(entry):
+            raise SetupError(f"config.json sets {entry}: {reason}.")
     return FAMILIES[name]
+
+
+def with_model_type(config: dict[str, Any]) -> dict[str, Any]:
+    """Early configs have no `model_type`, but most name the class that saved them."""
+    if config.get("model_type"):
+        return config
+    for class_name in config.get("architectures") or []:
+        # Such as T5EncoderModel, T5WithLMHeadModel, BertForMaskedLM or MarianMTModel.
+        match = re.fullmatch(r"(\w+?)(For\w+|(Encoder|WithLMHead|MT)?Model)", class_name)
+        if match:
+            model_type = match[1].lower()
+            progress.note(f"config.json has no model_type. It is taken as {model_type}, from {class_name}.")
+            return config | {"model_type": model_type}
+    raise SetupError(
+        "config.json has no model_type, so the architecture is unknown. "
+        f'Add one, such as "model_type": "t5". t5serve exports: {", ".join(FAMILIES)}.'
+    )

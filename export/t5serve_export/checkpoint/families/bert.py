@@ -20,13 +20,12 @@ class Config(BaseModel):
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
-    is_decoder: Literal[False] = False
 
 
 def read(entries: dict[str, Any]) -> Architecture:
     config = Config.model_validate(entries)
-    d_kv, mpnet = config.hidden_size // config.num_attention_heads, config.model_type == "mpnet"
-    return Architecture(
+    d_kv = config.hidden_size // config.num_attention_heads
+    bert = Architecture(
         family=config.model_type,
         vocab_size=config.vocab_size,
         d_model=config.hidden_size,
@@ -42,45 +41,50 @@ def read(entries: dict[str, Any]) -> Architecture:
         embedding_norm=True,
         positions="learned",
         num_positions=config.max_position_embeddings,
-        num_segments=0 if mpnet else config.type_vocab_size,
-        # MPNet fixes these in its code, not in its config.
-        pad_position=1 if mpnet else None,
-        num_buckets=32 if mpnet else 0,
-        max_distance=128 if mpnet else 0,
+        num_segments=config.type_vocab_size,
     )
+    if config.model_type == "bert":
+        return bert
+    # MPNet fixes these in its code, not in its config.
+    return bert.model_copy(update={"num_segments": 0, "pad_position": 1, "num_buckets": 32, "max_distance": 128})
+
+
+EMBEDDINGS = {
+    "embeddings.word_embeddings": "embedding.tokens",
+    "embeddings.position_embeddings": "embedding.positions",
+    "embeddings.LayerNorm": "embedding.norm",
+}
+FEED_FORWARD = {
+    "intermediate.dense": "feed_forward.expand",
+    "output.dense": "feed_forward.output",
+    "output.LayerNorm": "around_feed_forward.norm",
+}
+BERT_ATTENTION = {
+    "attention.self.query": "attention.query",
+    "attention.self.key": "attention.key",
+    "attention.self.value": "attention.value",
+    "attention.output.dense": "attention.output",
+    "attention.output.LayerNorm": "around_attention.norm",
+}
+MPNET_ATTENTION = {
+    "attention.attn.q": "attention.query",
+    "attention.attn.k": "attention.key",
+    "attention.attn.v": "attention.value",
+    "attention.attn.o": "attention.output",
+    "attention.LayerNorm": "around_attention.norm",
+}
 
 
 def _family(reference: str, attention: dict[str, str], others: dict[str, str]) -> Family:
-    layer = {
-        **attention,
-        "intermediate.dense": "feed_forward.expand",
-        "output.dense": "feed_forward.output",
-        "output.LayerNorm": "around_feed_forward.norm",
-    }
-    names = {
-        "embeddings.word_embeddings": "embedding.tokens",
-        "embeddings.position_embeddings": "embedding.positions",
-        "embeddings.LayerNorm": "embedding.norm",
-        **in_layers("encoder.layer", layer),
-        **others,
-    }
-    return Family(StackFormat(read, ("embeddings.", "encoder."), names, reference, {"embeddings.position_ids": None}))
+    encoder = StackFormat(
+        read=read,
+        reference=reference,
+        scope=("embeddings.", "encoder."),
+        module_names=EMBEDDINGS | in_layers("encoder.layer", attention | FEED_FORWARD) | others,
+        unused=("embeddings.position_ids",),
+    )
+    return Family(encoder)
 
 
-BERT = _family(
-    "BertModel",
-    {
-        **{f"attention.self.{name}": f"attention.{name}" for name in ("query", "key", "value")},
-        "attention.output.dense": "attention.output",
-        "attention.output.LayerNorm": "around_attention.norm",
-    },
-    {"embeddings.token_type_embeddings": "embedding.segments"},
-)
-MPNET = _family(
-    "MPNetModel",
-    {
-        **{f"attention.attn.{name[0]}": f"attention.{name}" for name in ("query", "key", "value", "output")},
-        "attention.LayerNorm": "around_attention.norm",
-    },
-    {"encoder.relative_attention_bias": "biases.0"},
-)
+BERT = _family("BertModel", BERT_ATTENTION, {"embeddings.token_type_embeddings": "embedding.segments"})
+MPNET = _family("MPNetModel", MPNET_ATTENTION, {"encoder.relative_attention_bias": "biases.0"})

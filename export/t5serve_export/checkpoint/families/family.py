@@ -16,7 +16,9 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
-PARAMETERS = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}  # early BERTs say gamma, beta
+LAYER_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
+# An encoder and a decoder share one table of token embeddings, unless the checkpoint has one for each.
+TIED_TOKEN_TABLES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 @dataclass(frozen=True)
@@ -24,28 +26,59 @@ class StackFormat:
     """How a checkpoint stores one stack: its encoder or its decoder."""
 
     read: Callable[[dict[str, Any]], Architecture]
-    scope: tuple[str, ...]  # a tensor whose name starts so must be in `names`
-    names: Mapping[str, str]  # the checkpoint's module -> ours. {} is a layer's index.
     reference: str  # transformers' class
-    whole_names: Mapping[str, str | None] = field(default_factory=dict)  # the same for one tensor; None skips it
+    scope: tuple[str, ...]  # a tensor whose name starts so must have a name in our model
+    module_names: Mapping[str, str]  # transformers' -> ours. {} is a layer's index.
+    tensor_names: Mapping[str, str] = field(default_factory=dict)  # the same, for a tensor in no module
+    unused: tuple[str, ...] = ()
 
     def owns(self, name: str) -> bool:
-        return _unwrap(name).startswith(self.scope) and self.whole_names.get(_unwrap(name), "") is not None
+        return name.startswith(self.scope) and name not in self.unused
 
     def our_name(self, name: str) -> str | None:
-        if _unwrap(name) in self.whole_names:
-            return self.whole_names[_unwrap(name)]
-        module, _, parameter = _unwrap(name).rpartition(".")
-        pattern = re.sub(r"\.\d+\.", ".{}.", module, count=1)
-        if pattern not in self.names or parameter not in PARAMETERS:
+        if name in self.tensor_names:
+            return self.tensor_names[name]
+        module, _, parameter = name.rpartition(".")
+        pattern = LAYER_INDEX.sub("{}", module, count=1)
+        if pattern not in self.module_names:
             return None
-        return f"{self.names[pattern].format(*re.findall(r'[.]([0-9]+)[.]', module))}.{PARAMETERS[parameter]}"
+        our_module = self.module_names[pattern].format(*LAYER_INDEX.findall(module))
+        return f"{our_module}.{parameter}"
+
+    def their_name(self, our_name: str) -> str:
+        """For messages, which should name a tensor as the user's checkpoint does."""
+        our_module, _, parameter = our_name.rpartition(".")
+        indices = LAYER_INDEX.findall(our_name)
+        matches = []
+        for theirs, ours in self.module_names.items():
+            if ours.format(*indices, None) == our_module:
+                matches.append(f"{theirs.format(*indices)}.{parameter}")
+        return " or ".join(matches) or our_name
 
 
 @dataclass(frozen=True)
 class Family:
     encoder: StackFormat
     decoder: StackFormat | None = None
+    tied_names: tuple[str, ...] = ()
+
+    def has_in_stacks(self, name: str) -> bool:
+        return name in self.tied_names or self.encoder.owns(name) or self.only_in_decoder(name)
+
+    def only_in_decoder(self, name: str) -> bool:
+        return self.decoder is not None and self.decoder.owns(name) and name not in self.tied_names
+
+    def needs(self, saved_name: str, *, decoder: bool) -> bool:
+        """Whether an export reads this tensor. Even without the decoder, /bias shows its tables."""
+        name = standard_name(saved_name)
+        return decoder or not self.only_in_decoder(name) or "relative_attention_bias" in name
+
+
+def standard_name(name: str) -> str:
+    """A model with a task's head puts a prefix before its body's names. Early BERTs say gamma and beta."""
+    name = re.sub(r"^(model|bert|mpnet|transformer)\.", "", name)
+    name = re.sub(r"\.gamma$", ".weight", name)
+    return re.sub(r"\.beta$", ".bias", name)
 
 
 def read_activation(name: str) -> Activation:
@@ -54,10 +87,6 @@ def read_activation(name: str) -> Activation:
     return ACTIVATIONS[name]
 
 
-def in_layers(theirs: str, names: Mapping[str, str]) -> dict[str, str]:
-    return {f"{theirs}.{{}}.{name}": f"layers.{{}}.{ours}" for name, ours in names.items()}
-
-
-def _unwrap(name: str) -> str:
-    """A model with a task's head on it puts a prefix before the names of its body."""
-    return re.sub(r"^(model|bert|mpnet|transformer)\.", "", name)
+def in_layers(their_layers: str, names: Mapping[str, str]) -> dict[str, str]:
+    """From names within one layer to names within the stack."""
+    return {f"{their_layers}.{{}}.{theirs}": f"layers.{{}}.{ours}" for theirs, ours in names.items()}

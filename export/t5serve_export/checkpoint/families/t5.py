@@ -6,7 +6,13 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 
 from t5serve.bundle.manifest import Architecture
-from t5serve_export.checkpoint.families.family import Family, StackFormat, in_layers, read_activation
+from t5serve_export.checkpoint.families.family import (
+    TIED_TOKEN_TABLES,
+    Family,
+    StackFormat,
+    in_layers,
+    read_activation,
+)
 
 
 class Config(BaseModel):
@@ -22,7 +28,8 @@ class Config(BaseModel):
     num_heads: PositiveInt
     layer_norm_epsilon: float = 1e-6
     feed_forward_proj: str | None = None
-    dense_act_fn: str | None = None
+    dense_act_fn: str | None = None  # these two override what feed_forward_proj implies
+    is_gated_act: bool | None = None
     relative_attention_num_buckets: PositiveInt = 32
     relative_attention_max_distance: PositiveInt = 128
     tie_word_embeddings: bool = True
@@ -31,41 +38,82 @@ class Config(BaseModel):
 
 def read(entries: dict[str, Any], *, decoder: bool = False) -> Architecture:
     config = Config.model_validate(entries)
-    # For historical reasons "gated-gelu" means the tanh approximation, and plain "gelu" the exact function.
-    kind = config.feed_forward_proj or ("relu" if config.model_type == "t5" else "gated-gelu")
-    activation = config.dense_act_fn or ("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
-    # An output layer that was trained tied to the embeddings expects smaller inputs. mT5's never was.
-    tied = config.tie_word_embeddings if config.scale_decoder_outputs is None else config.scale_decoder_outputs
+    activation, gated = _feed_forward(config)
+    num_layers = config.num_layers
+    output_scale = 1.0
+    if decoder:
+        num_layers = config.num_decoder_layers or config.num_layers
+        output_scale = _output_scale(config)
     return Architecture(
         family=config.model_type,
-        **config.model_dump(include={"vocab_size", "d_model", "d_kv", "d_ff", "num_heads"}),
-        num_layers=(decoder and config.num_decoder_layers) or config.num_layers,
+        vocab_size=config.vocab_size,
+        d_model=config.d_model,
+        d_kv=config.d_kv,
+        d_ff=config.d_ff,
+        num_layers=num_layers,
+        num_heads=config.num_heads,
         norm_epsilon=config.layer_norm_epsilon,
         activation=read_activation(activation),
-        gated=kind.startswith("gated-"),
+        gated=gated,
         num_buckets=config.relative_attention_num_buckets,
         max_distance=config.relative_attention_max_distance,
         bias_per_layer=config.model_type == "umt5",
-        output_scale=config.d_model**-0.5 if decoder and tied and config.model_type != "mt5" else 1,
+        output_scale=output_scale,
     )
 
 
-def _attention(theirs: str, ours: str) -> dict[str, str]:
-    return {f"{theirs}.{name[0]}": f"{ours}.{name}" for name in ("query", "key", "value", "output")}
+def _feed_forward(config: Config) -> tuple[str, bool]:
+    """The activation's name, and whether there is a gate."""
+    kind = config.feed_forward_proj
+    if kind is None:
+        kind = "relu" if config.model_type == "t5" else "gated-gelu"
+    activation = kind.removeprefix("gated-")
+    if kind == "gated-gelu":
+        activation = "gelu_new"  # the tanh approximation, whereas plain "gelu" is the exact function
+    gated = config.is_gated_act
+    if gated is None:
+        gated = kind.startswith("gated-")
+    return config.dense_act_fn or activation, gated
 
 
-def _names(stack: str, feed_forward: str) -> dict[str, str]:
-    layer = {
-        "layer.0.layer_norm": "around_attention.norm",
-        **_attention("layer.0.SelfAttention", "attention"),
-        f"{feed_forward}.layer_norm": "around_feed_forward.norm",
-        f"{feed_forward}.DenseReluDense.wi": "feed_forward.expand",
-        f"{feed_forward}.DenseReluDense.wi_0": "feed_forward.expand",
-        f"{feed_forward}.DenseReluDense.wi_1": "feed_forward.gated",
-        f"{feed_forward}.DenseReluDense.wo": "feed_forward.output",
-    }
+def _output_scale(config: Config) -> float:
+    """An output layer that was trained tied to the embeddings expects smaller inputs. mT5's never was."""
+    scaled = config.scale_decoder_outputs
+    if scaled is None:
+        scaled = config.tie_word_embeddings
+    if scaled and config.model_type != "mt5":
+        return float(config.d_model**-0.5)
+    return 1.0
+
+
+SELF_ATTENTION = {
+    "layer.0.layer_norm": "around_attention.norm",
+    "layer.0.SelfAttention.q": "attention.query",
+    "layer.0.SelfAttention.k": "attention.key",
+    "layer.0.SelfAttention.v": "attention.value",
+    "layer.0.SelfAttention.o": "attention.output",
+}
+CROSS_ATTENTION = {
+    "layer.1.layer_norm": "around_cross_attention.norm",
+    "layer.1.EncDecAttention.q": "cross_attention.query",
+    "layer.1.EncDecAttention.k": "cross_attention.key",
+    "layer.1.EncDecAttention.v": "cross_attention.value",
+    "layer.1.EncDecAttention.o": "cross_attention.output",
+}
+
+
+def _feed_forward_names(block: str) -> dict[str, str]:
     return {
-        "shared": "embedding.tokens",
+        f"{block}.layer_norm": "around_feed_forward.norm",
+        f"{block}.DenseReluDense.wi": "feed_forward.expand",
+        f"{block}.DenseReluDense.wi_0": "feed_forward.expand",
+        f"{block}.DenseReluDense.wi_1": "feed_forward.gated",
+        f"{block}.DenseReluDense.wo": "feed_forward.output",
+    }
+
+
+def _stack_names(stack: str, layer: dict[str, str]) -> dict[str, str]:
+    return {
         f"{stack}.embed_tokens": "embedding.tokens",
         f"{stack}.block.{{}}.layer.0.SelfAttention.relative_attention_bias": "biases.{}",
         **in_layers(f"{stack}.block", layer),
@@ -73,24 +121,20 @@ def _names(stack: str, feed_forward: str) -> dict[str, str]:
     }
 
 
-CROSS = {
-    "layer.1.layer_norm": "around_cross_attention.norm",
-    **_attention("layer.1.EncDecAttention", "cross_attention"),
-}
-# The first conversions of T5 hold a table for cross attention, which the model never had a use for.
-UNUSED = {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight": None}
-
-
-def family(prefix: str) -> Family:
-    """`prefix` starts the names of transformers' classes."""
-    decoder_names = _names("decoder", "layer.2") | in_layers("decoder.block", CROSS) | {"lm_head": "head"}
-    return Family(
-        StackFormat(read, ("shared.", "encoder."), _names("encoder", "layer.1"), f"{prefix}EncoderModel"),
-        StackFormat(
-            partial(read, decoder=True),
-            ("shared.", "decoder.", "lm_head."),
-            decoder_names,
-            f"{prefix}ForConditionalGeneration",
-            UNUSED,
-        ),
+def family(class_prefix: str) -> Family:
+    encoder = StackFormat(
+        read=read,
+        reference=f"{class_prefix}EncoderModel",
+        scope=("encoder.",),
+        module_names=_stack_names("encoder", SELF_ATTENTION | _feed_forward_names("layer.1")),
     )
+    decoder_layer = SELF_ATTENTION | CROSS_ATTENTION | _feed_forward_names("layer.2")
+    decoder = StackFormat(
+        read=partial(read, decoder=True),
+        reference=f"{class_prefix}ForConditionalGeneration",
+        scope=("decoder.", "lm_head."),
+        module_names=_stack_names("decoder", decoder_layer) | {"lm_head": "head"},
+        # The first conversions of T5 hold a table for cross attention, which the model never used.
+        unused=("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",),
+    )
+    return Family(encoder, decoder, TIED_TOKEN_TABLES)

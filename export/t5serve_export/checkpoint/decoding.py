@@ -1,0 +1,60 @@
+"""Read the settings that a checkpoint gives for predicting tokens."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from t5serve.bundle.manifest import Decoding
+from t5serve.errors import SetupError
+from t5serve_export import progress
+from t5serve_export.checkpoint.families.family import Family
+
+# These change what transformers' `generate` predicts, unless they have the value given here.
+NOT_APPLIED = {
+    "num_beams": 1,
+    "do_sample": False,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "begin_suppress_tokens": None,
+    "sequence_bias": None,
+    "exponential_decay_length_penalty": None,
+}
+
+
+class _Generation(BaseModel):
+    pad_token_id: int = 0
+    eos_token_id: int | list[int] = 1
+    decoder_start_token_id: int | None = None
+    bad_words_ids: list[list[int]] | None = None
+    suppress_tokens: list[int] | None = None
+
+
+def read_decoding(family: Family, config: dict[str, Any], generation_config: dict[str, Any]) -> Decoding:
+    if family.decoder is None:
+        raise SetupError(f"A {config['model_type']} model has no decoder. Leave out --decoder.")
+    entries = config | generation_config
+    generation = _Generation.model_validate(entries)
+
+    left_out = [name for name, neutral in NOT_APPLIED.items() if entries.get(name) not in (None, neutral)]
+    banned_ids = list(generation.suppress_tokens or [])
+    for word in generation.bad_words_ids or []:
+        if len(word) == 1:
+            banned_ids.append(word[0])
+        else:
+            left_out.append("bad_words_ids of several tokens")
+    if left_out:
+        progress.note(f"Prediction is greedy, and does not apply the checkpoint's {', '.join(sorted(set(left_out)))}.")
+
+    start_id = generation.decoder_start_token_id
+    if start_id is None:
+        start_id = generation.pad_token_id
+    end_ids = generation.eos_token_id
+    if isinstance(end_ids, int):
+        end_ids = [end_ids]
+    return Decoding(architecture=family.decoder.read(config), start_id=start_id, end_ids=end_ids, banned_ids=banned_ids)

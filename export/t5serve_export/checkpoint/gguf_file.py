@@ -1,0 +1,130 @@
+"""llama.cpp's `t5` and `t5encoder` files: quantized tensors under its own names, and a tokenizer."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from sentencepiece import sentencepiece_model_pb2
+from torch import Tensor
+
+from t5serve.errors import SetupError
+from t5serve_export.checkpoint.single_file import SingleFile
+from t5serve_export.checkpoint.tensor_files import LazyTensor, unreadable
+
+# llama.cpp's names -> transformers'
+OUTSIDE_LAYERS = {
+    "token_embd.weight": "shared.weight",
+    "enc.output_norm.weight": "encoder.final_layer_norm.weight",
+    "dec.output_norm.weight": "decoder.final_layer_norm.weight",
+    "output.weight": "lm_head.weight",
+}
+IN_LAYERS = {
+    "attn_norm": "0.layer_norm",
+    "attn_q": "0.SelfAttention.q",
+    "attn_k": "0.SelfAttention.k",
+    "attn_v": "0.SelfAttention.v",
+    "attn_o": "0.SelfAttention.o",
+    "attn_rel_b": "0.SelfAttention.relative_attention_bias",
+    "cross_attn_norm": "1.layer_norm",
+    "cross_attn_q": "1.EncDecAttention.q",
+    "cross_attn_k": "1.EncDecAttention.k",
+    "cross_attn_v": "1.EncDecAttention.v",
+    "cross_attn_o": "1.EncDecAttention.o",
+    "cross_attn_rel_b": "1.EncDecAttention.relative_attention_bias",
+    "ffn_norm": "{last}.layer_norm",
+    "ffn_gate": "{last}.DenseReluDense.wi_0",
+    "ffn_up": "{last}.DenseReluDense.{up}",
+    "ffn_down": "{last}.DenseReluDense.wo",
+}
+STACKS = {"enc": ("encoder", 1), "dec": ("decoder", 2)}  # with the index of a layer's last block
+CONFIG_ENTRIES = {
+    "{architecture}.attention.layer_norm_rms_epsilon": "layer_norm_epsilon",
+    "{architecture}.decoder_start_token_id": "decoder_start_token_id",
+    "tokenizer.ggml.eos_token_id": "eos_token_id",
+}
+HALF_TYPES = {gguf.GGMLQuantizationType.F16: torch.float16, gguf.GGMLQuantizationType.BF16: torch.bfloat16}
+
+
+def open_gguf_file(path: Path) -> SingleFile:
+    try:
+        reader = gguf.GGUFReader(path)
+    except Exception as error:
+        raise unreadable(path, error) from None
+    architecture = _field(reader, "general.architecture")
+    if architecture not in ("t5", "t5encoder"):
+        raise SetupError(f"{path} has the architecture {architecture!r}. t5serve reads t5 and t5encoder.")
+    if _field(reader, "split.count", 1) > 1:
+        raise SetupError(f"{path} is one part of a split file. Join the parts with llama-gguf-split --merge.")
+
+    gated = any(".ffn_gate." in tensor.name for tensor in reader.tensors)
+    tensors = {}
+    for tensor in reader.tensors:
+        _check_readable(path, tensor)
+        shape = tuple(reversed(tensor.shape.tolist()))  # GGUF lists the innermost dimension first
+        tensors[_transformers_name(path, tensor.name, gated)] = LazyTensor(shape, partial(_dequantize, tensor))
+
+    stated = {}
+    for key, entry in CONFIG_ENTRIES.items():
+        value = _field(reader, key.format(architecture=architecture))
+        if value is not None:
+            stated[entry] = value
+    return SingleFile(path, tensors, _sentencepiece_model(reader), stated)
+
+
+def _field(reader: gguf.GGUFReader, key: str, default: Any = None) -> Any:
+    field = reader.get_field(key)
+    if field is None:
+        return default
+    return field.contents()
+
+
+def _transformers_name(path: Path, name: str, gated: bool) -> str:
+    if name in OUTSIDE_LAYERS:
+        return OUTSIDE_LAYERS[name]
+    match = re.fullmatch(r"(?P<stack>enc|dec)\.blk\.(?P<index>\d+)\.(?P<module>\w+)\.weight", name)
+    if match is None or match["module"] not in IN_LAYERS:
+        raise SetupError(f"{path} has a tensor that is no part of llama.cpp's T5: {name}.")
+    stack, last_block = STACKS[match["stack"]]
+    module = IN_LAYERS[match["module"]].format(last=last_block, up="wi_1" if gated else "wi")
+    return f"{stack}.block.{match['index']}.layer.{module}.weight"
+
+
+def _check_readable(path: Path, tensor: gguf.ReaderTensor) -> None:
+    try:
+        gguf.dequantize(tensor.data[:1], tensor.tensor_type)
+    except NotImplementedError:
+        kind = tensor.tensor_type.name
+        raise SetupError(f"{path} has tensors in {kind}, which the gguf package cannot read.") from None
+
+
+def _dequantize(tensor: gguf.ReaderTensor) -> Tensor:
+    if tensor.tensor_type in HALF_TYPES:
+        return torch.from_numpy(np.array(tensor.data)).view(HALF_TYPES[tensor.tensor_type])
+    values = gguf.dequantize(tensor.data, tensor.tensor_type)
+    return torch.from_numpy(np.require(values, requirements=["WRITEABLE", "ENSUREARRAY"]))
+
+
+def _sentencepiece_model(reader: gguf.GGUFReader) -> bytes | None:
+    """llama.cpp's converter copies a SentencePiece model into the metadata. This puts it together again."""
+    pieces = _field(reader, "tokenizer.ggml.tokens")
+    scores = _field(reader, "tokenizer.ggml.scores")
+    kinds = _field(reader, "tokenizer.ggml.token_type")  # numbered as in SentencePiece
+    if _field(reader, "tokenizer.ggml.model") != "t5" or not (pieces and scores and kinds):
+        return None
+
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    for piece, score, kind in zip(pieces, scores, kinds, strict=False):
+        model.pieces.add(piece=piece, score=score, type=kind)
+    while model.pieces and model.pieces[-1].type == gguf.TokenType.UNUSED:  # they only fill the embedding table
+        model.pieces.pop()
+    model.trainer_spec.pad_id = _field(reader, "tokenizer.ggml.padding_token_id", 0)
+    model.trainer_spec.eos_id = _field(reader, "tokenizer.ggml.eos_token_id", 1)
+    model.trainer_spec.byte_fallback = gguf.TokenType.BYTE in kinds
+    model.normalizer_spec.precompiled_charsmap = bytes(_field(reader, "tokenizer.ggml.precompiled_charsmap", []))
+    model.normalizer_spec.add_dummy_prefix = _field(reader, "tokenizer.ggml.add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = _field(reader, "tokenizer.ggml.remove_extra_whitespaces", True)
+    return bytes(model.SerializeToString())

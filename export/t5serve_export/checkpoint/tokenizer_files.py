@@ -1,0 +1,66 @@
+"""Find the folder that holds a checkpoint's tokenizer."""
+
+from pathlib import Path
+
+from t5serve.errors import SetupError
+from t5serve_export.checkpoint.repository import Repository
+
+VOCABULARIES = ["tokenizer.json", "spiece.model", "vocab.json", "vocab.txt"]
+SETTINGS = ["config.json", "tokenizer_config.json"]
+OTHER_FILES = [
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "source.spm",
+    "target.spm",
+    "target_vocab.json",
+]
+
+
+def fetch_tokenizer(repository: Repository, subfolder: Path, named: str | None) -> Path:
+    """The local folder of the tokenizer that --tokenizer names, or else of the one for this subfolder."""
+    if named is None:
+        subfolder = _paired(repository, subfolder)
+    elif Path(named).is_file():
+        raise SetupError(f"{named} is a file. Give --tokenizer the folder that holds it.")
+    elif repository.has(Path(named)):
+        subfolder = Path(named)
+    else:
+        repository, subfolder = Repository(named), Path()
+    if not _has_vocabulary(repository, subfolder):
+        if repository.offline:
+            raise repository.lacks("tokenizer.")
+        raise missing_tokenizer(Path(repository.name) / subfolder)
+
+    files = []
+    for name in VOCABULARIES + SETTINGS + OTHER_FILES:
+        if repository.has(subfolder / name):
+            files.append(repository.fetch(subfolder / name))
+    return files[0].parent
+
+
+def has_tokenizer(repository: Repository, subfolder: Path) -> bool:
+    return _has_vocabulary(repository, _paired(repository, subfolder))
+
+
+def missing_tokenizer(place: Path | str) -> SetupError:
+    return SetupError(
+        f"{place} holds no tokenizer that t5serve can read. Name the model's own with --tokenizer: "
+        f"a Hugging Face id, or a folder with one of {', '.join(VOCABULARIES)}."
+    )
+
+
+def _paired(repository: Repository, subfolder: Path) -> Path:
+    """diffusers keeps the tokenizer for `text_encoder_2` in `tokenizer_2`."""
+    paired = Path(subfolder.as_posix().replace("text_encoder", "tokenizer"))
+    return paired if repository.has(paired) else subfolder
+
+
+def _has_vocabulary(repository: Repository, subfolder: Path) -> bool:
+    """Without one, transformers makes up an empty tokenizer that reads every word as <unk>."""
+    if any(repository.has(subfolder / name) for name in VOCABULARIES):
+        return True
+    for name in SETTINGS:
+        if repository.has(subfolder / name) and b'"ByT5Tokenizer"' in repository.fetch(subfolder / name).read_bytes():
+            return True  # its tokens are bytes
+    return False
