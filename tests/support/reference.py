@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import torch
-from transformers import AutoModelForTextEncoding, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoModelForTextEncoding, AutoTokenizer
 
 
 @cache
@@ -15,6 +15,12 @@ def tokenizer_of(checkpoint):
 @cache
 def model_of(checkpoint):
     return AutoModelForTextEncoding.from_pretrained(checkpoint, attn_implementation="eager", dtype=torch.float32)
+
+
+@cache
+def seq2seq_of(checkpoint):
+    model = AutoModelForSeq2SeqLM.from_pretrained(checkpoint, attn_implementation="eager", dtype=torch.float32)
+    return model.requires_grad_(False)
 
 
 def reference(checkpoint, input_ids, head_mask=None):

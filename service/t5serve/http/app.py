@@ -11,7 +11,9 @@ from t5serve.http.middleware.exchange import TrackExchanges
 from t5serve.http.routes.model import add_model_routes
 from t5serve.http.routes.openai import add_openai_routes
 from t5serve.http.routes.pages import add_pages
+from t5serve.http.routes.rerank import add_rerank_routes
 from t5serve.http.routes.status import add_status_routes
+from t5serve.http.routes.tei import add_tei_routes
 
 
 def create_app(engine: Engine, api_key: str | None = None) -> FastAPI:
@@ -28,6 +30,8 @@ def create_app(engine: Engine, api_key: str | None = None) -> FastAPI:
     add_error_handlers(app)
     add_model_routes(app, engine)
     add_openai_routes(app, engine)
+    add_rerank_routes(app, engine)
+    add_tei_routes(app, engine)
     add_status_routes(app, engine)
     add_pages(app)
 

@@ -1,5 +1,6 @@
 """Rerank: score how well each document answers a query, with a cross-encoder or as monoT5 does."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,11 +10,10 @@ from t5serve.engine.cost import Allowance
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.mono_t5 import MonoT5
 from t5serve.engine.outputs.dtypes import Caster
-from t5serve.engine.outputs.pooling import ACTIVATIONS, sigmoid
+from t5serve.engine.outputs.pooling import sigmoid
 from t5serve.engine.requests import RerankRequest
 from t5serve.engine.tasks.sequence import SequenceTask, Step, StepOptions
 from t5serve.engine.tasks.task import Task
-from t5serve.engine.text.reader import too_long
 from t5serve.errors import Remedy, RequestError, brief
 from t5serve.results import RerankResult
 from t5serve.runtime.interface import Activations, DecoderOutput, EncoderInput, Floats, Integers
@@ -40,11 +40,11 @@ def plan_rerank(
 
 def _plan_cross_encoder(model: LoadedBundle, request: RerankRequest) -> Iterator[Task[RerankResult]]:
     assert model.manifest.classifier is not None
-    max_length = min(model.reader.max_length, model.manifest.classifier.max_length or model.reader.max_length)
+    cutter = DocumentCutter(model, request, model.manifest.classifier.max_length)
     for index, encoding in enumerate(model.tokenizer.split_pairs(request.query, request.texts)):
         ids = model.tokenizer.ids_of(encoding)
         document = np.flatnonzero(np.array(encoding.sequence_ids, object) == 1)
-        kept = _kept_tokens(model, request, index, len(ids), document, max_length)
+        kept = cutter.kept_positions(index, len(ids), document)
         type_ids = np.array(encoding.type_ids, np.int64)[kept]
         text = EncoderInput(ids[kept], len(kept), taps=(), mean_rows=slice(0, 1), token_type_ids=type_ids)
         yield CrossEncoderTask(model, index, text, request.raw_scores)
@@ -52,17 +52,25 @@ def _plan_cross_encoder(model: LoadedBundle, request: RerankRequest) -> Iterator
 
 def _plan_mono_t5(model: LoadedBundle, request: RerankRequest, method: MonoT5) -> Iterator[Task[RerankResult]]:
     labels = _label_ids(model, method)
+    cutter = DocumentCutter(model, request, None)
     before, after = method.around_document(request.query)
     for index, encoding in enumerate(model.tokenizer.split(request.texts, before, after)):
         ids = model.tokenizer.ids_of(encoding)
         document = _tokens_ending_in(encoding, len(before), len(before) + len(request.texts[index]))
-        kept = _kept_tokens(model, request, index, len(ids), document, model.reader.max_length)
+        kept = cutter.kept_positions(index, len(ids), document)
         yield MonoT5Task(model, index, EncoderInput(ids[kept], len(kept)), labels, request.raw_scores)
 
 
 def _tokens_ending_in(encoding: tokenizers.Encoding, start: int, end: int) -> Integers:
-    ends = np.array([token_end for _, token_end in encoding.offsets])
-    return np.flatnonzero((start < ends) & (ends <= end))
+    """A binary search: all offsets of a huge text would hold the GIL for a second."""
+
+    def end_of(position: int) -> int:
+        offsets = encoding.token_to_chars(position)
+        assert offsets is not None
+        return offsets[1]
+
+    positions = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
+    return positions[bisect_right(positions, start, key=end_of) : bisect_right(positions, end, key=end_of)]
 
 
 def _label_ids(model: LoadedBundle, method: MonoT5) -> Integers:
@@ -74,39 +82,59 @@ def _label_ids(model: LoadedBundle, method: MonoT5) -> Integers:
     return np.concatenate(ids)
 
 
-def _kept_tokens(
-    model: LoadedBundle, request: RerankRequest, index: int, length: int, document: Integers, max_length: int
-) -> Integers:
-    """The positions that stay. Only the end of the document is ever cut, never the query or what follows."""
-    num_others = length - len(document)
-    num_kept = min(len(document), request.max_document_tokens or len(document))
-    room = max_length - num_others
-    if num_kept > room:
-        longer_limit = model.reader.longer_limit(max_length)
+class DocumentCutter:
+    """Makes a pair fit the model. Only the end of the document is ever cut, never the query or what follows."""
+
+    def __init__(self, model: LoadedBundle, request: RerankRequest, checkpoint_limit: int | None) -> None:
+        reader = model.reader
+        self._request = request
+        self._truncate = reader.should_truncate(request.truncate)
+        self._max_length = reader.max_length
+        self._longer_limit = reader.longer_limit(reader.max_length)
+        if checkpoint_limit is not None and checkpoint_limit <= reader.max_length:
+            self._max_length = checkpoint_limit
+            self._longer_limit = []
+
+    def kept_positions(self, index: int, length: int, document: Integers) -> Integers:
+        """`document` has the positions of the document's tokens, among the pair's `length`."""
+        num_others = length - len(document)
+        room = self._max_length - num_others
         if room < 1:
-            cause = f"The query leaves no room for a document: it takes {num_others} of {max_length} tokens."
-            raise RequestError("input_too_long", cause, "shorten it", *longer_limit, param="query")
-        if not model.reader.should_truncate(request.truncate):
-            remedies = [Remedy('send "truncate": true', field="truncate"), Remedy("split the document"), *longer_limit]
-            raise too_long(index, num_others + num_kept, max_length, remedies, "texts")
-        num_kept = room
-    return np.delete(np.arange(length), document[num_kept:])
+            cause = f"The query leaves no room for a document: it takes {num_others} of {self._max_length} tokens."
+            raise RequestError("input_too_long", cause, "shorten it", *self._longer_limit, param="query")
+        num_wanted = min(len(document), self._request.max_document_tokens or len(document))
+        if num_wanted > room and not self._truncate:
+            raise self._too_long(index, num_wanted, room)
+        return np.delete(np.arange(length), document[min(num_wanted, room) :])
+
+    def _too_long(self, index: int, num_tokens: int, room: int) -> RequestError:
+        cause = (
+            f"Input {index} has {num_tokens} tokens, "
+            f"and the query leaves room for {room} within the limit of {self._max_length}."
+        )
+        remedies = [Remedy('send "truncate": true'), Remedy("split the document")]
+        if self._request.max_document_tokens is not None:
+            remedies.append(Remedy(f"lower max_tokens_per_doc to {room}", field="max_tokens_per_doc"))
+        if self._request.truncate is None:  # some clients cannot send it
+            remedies.append(Remedy("turn on", setting="truncate"))
+        return RequestError("input_too_long", cause, *remedies, *self._longer_limit, param="texts", index=index)
 
 
-def _checked(score: Floats, index: int) -> float:
-    return float(Caster("float32", index).cast("score", score)[0])
+def _result(index: int, logit: Floats, raw: bool) -> RerankResult:
+    checked = Caster("float32", index).cast("score", logit)
+    [score] = checked if raw else sigmoid(checked)
+    return RerankResult(index=index, score=float(score))
 
 
 class CrossEncoderTask(Task[RerankResult]):
-    """The query and the document are read as one pair, and a small head turns its first row into a score."""
+    """The query and the document are read as one pair, and a small head turns its first row into a logit."""
 
     def __init__(self, model: LoadedBundle, index: int, text: EncoderInput, raw: bool) -> None:
         super().__init__(text, model.work.encoder(len(text.ids)))
-        assert model.manifest.classifier is not None
         self._pooler = model.pooler
-        self._activation = "identity" if raw else model.manifest.classifier.activation
+        self._raw = raw
         self._index = index
-        self._score = 0.0
+        self._result: RerankResult
 
     @property
     def num_tokens(self) -> int:
@@ -114,11 +142,11 @@ class CrossEncoderTask(Task[RerankResult]):
 
     def after_encoder(self, activations: Activations) -> None:
         logit = self._pooler.classify(activations["mean"])
-        self._score = _checked(ACTIVATIONS[self._activation](logit), self._index)
+        self._result = _result(self._index, logit, self._raw)
         self.turn = None
 
     def result(self) -> RerankResult:
-        return RerankResult(index=self._index, score=self._score)
+        return self._result
 
 
 class MonoT5Task(SequenceTask[RerankResult]):
@@ -129,7 +157,7 @@ class MonoT5Task(SequenceTask[RerankResult]):
         self._labels = labels
         self._raw = raw
         self._index = index
-        self._score = 0.0
+        self._result: RerankResult
 
     @property
     def num_tokens(self) -> int:
@@ -143,7 +171,7 @@ class MonoT5Task(SequenceTask[RerankResult]):
     def record(self, output: DecoderOutput) -> None:
         # A softmax over two values is the sigmoid of their difference.
         logit = output.scores[:, 0] - output.scores[:, 1]
-        self._score = _checked(logit if self._raw else sigmoid(logit), self._index)
+        self._result = _result(self._index, logit, self._raw)
 
     def result(self) -> RerankResult:
-        return RerankResult(index=self._index, score=self._score)
+        return self._result

@@ -1,0 +1,91 @@
+"""The embedding routes of text-embeddings-inference (TEI), with its defaults, for the clients that people have."""
+
+from functools import partial
+from typing import Any, Literal
+
+from fastapi import FastAPI, Request, Response
+from pydantic import Field
+
+from t5serve.engine.engine import Engine, Pending
+from t5serve.engine.outputs.pooling import normalize
+from t5serve.engine.requests import PROMPT_NAME, TRUNCATE, Body, Count, EncodeRequest, Ids, NonEmpty, Text, examples
+from t5serve.http import openapi
+from t5serve.http.answering import Call, answer
+from t5serve.http.routes.openai import check_dimensions
+from t5serve.http.routes.rerank import Direction, add_rerank_route, unsupported
+from t5serve.http.schemas import Matrix
+from t5serve.http.writing import AS_JSON, json_reply
+from t5serve.results import EncodeResult, Tensor
+
+PARAMS = {"text": "inputs", "input_ids": "inputs", "prompt": "prompt_name"}
+
+
+class EmbedAllBody(Body):
+    model_config = examples({"inputs": "Hello world"})
+
+    inputs: Text | NonEmpty[Text] | Ids = Field(
+        description="One text or a list of texts. Or this model's token ids, or a list of such lists, used as given."
+    )
+    truncate: bool | None = Field(None, description=TRUNCATE)
+    truncation_direction: Direction | None = Field(
+        None, description="Only the checkpoint's is supported: `truncation_side` in /info."
+    )
+    prompt_name: Text | None = Field(None, description=f"{PROMPT_NAME} Default: no prompt.")
+
+
+class EmbedBody(EmbedAllBody):
+    normalize: bool = Field(True, description="Scale each vector to unit length.")
+    dimensions: Count | None = Field(None, description="Cut each vector to this length, before it is normalized.")
+    encoding_format: Literal["float"] | None = Field(None, description="Only `float` is supported.")
+
+
+def add_tei_routes(app: FastAPI, engine: Engine) -> None:
+    @app.post("/embed", **openapi.inference(EmbedBody, Matrix))
+    async def embed(request: Request) -> Response:
+        """`[inputs][d]`: pooled vectors in TEI's format, made as `"pooling": "model"` makes them."""
+        return await answer(engine, request, EmbedBody, partial(_translate_embed, engine))
+
+    @app.post("/embed_all", **openapi.inference(EmbedAllBody, list[Matrix]))
+    async def embed_all(request: Request) -> Response:
+        """`[inputs][n][d_model]`: each token's encoding, in TEI's format."""
+        return await answer(engine, request, EmbedAllBody, partial(_translate_embed_all, engine))
+
+    # Hugging Face's client posts to the bare address, where TEI does what its model is for.
+    if engine.info.reranker == "cross-encoder":
+        add_rerank_route(app, engine, "/", name="root")
+    else:
+        app.post("/", name="root", **openapi.inference(EmbedBody, Matrix))(embed)
+
+
+def _translate_embed(engine: Engine, body: EmbedBody) -> Call[EncodeRequest, EncodeResult]:
+    def vector_of(result: EncodeResult) -> Tensor:
+        assert result.embedding is not None
+        vector = result.embedding[: body.dimensions]
+        return normalize(vector) if body.normalize else vector
+
+    def write(pending: Pending[EncodeResult]) -> Response:
+        return json_reply(map(vector_of, pending.results()))
+
+    check_dimensions(engine, body.dimensions)
+    request = EncodeRequest.model_construct(**_input_fields(engine, body), pooling="model")
+    return Call(request, engine.encode, write, AS_JSON, PARAMS)
+
+
+def _translate_embed_all(engine: Engine, body: EmbedAllBody) -> Call[EncodeRequest, EncodeResult]:
+    def write(pending: Pending[EncodeResult]) -> Response:
+        return json_reply(result.encoding for result in pending.results())
+
+    request = EncodeRequest.model_construct(**_input_fields(engine, body))
+    return Call(request, engine.encode, write, AS_JSON, PARAMS)
+
+
+def _input_fields(engine: Engine, body: EmbedAllBody) -> dict[str, Any]:
+    """The body's inputs and how to read them, as fields of /encode."""
+    side = engine.info.truncation_side
+    if body.truncation_direction is not None and body.truncation_direction.lower() != side:
+        raise unsupported("truncation_direction", f"this model's texts are cut on the {side}")
+    # To /encode, the name "" means no prompt, even if the checkpoint has a default one.
+    fields: dict[str, Any] = {"truncate": body.truncate, "prompt_name": body.prompt_name or ""}
+    if isinstance(body.inputs, str) or isinstance(body.inputs[0], str):
+        return fields | {"text": body.inputs}
+    return fields | {"input_ids": body.inputs}
