@@ -11,6 +11,7 @@ import click
 from t5serve.bundle import cache
 from t5serve.bundle.source import ExportJob, Source
 from t5serve.errors import SetupError
+from t5serve.files.command import encode
 from t5serve.flags import flags, parse
 from t5serve.settings import ExportSettings, Settings
 
@@ -50,6 +51,9 @@ def export(output: Path | None, **values: Any) -> None:
         click.echo(bundle.folder)
     else:
         cache.export(ExportJob(source=settings.part(Source), output=output.expanduser(), replace=True))
+
+
+commands.add_command(encode)
 
 
 def main() -> None:

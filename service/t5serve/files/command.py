@@ -1,0 +1,93 @@
+"""The `t5serve encode` command. It imports the job only once it runs, so that --help is quick."""
+
+import sys
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from pydantic_settings import BaseSettings
+
+from t5serve.errors import Error, SetupError
+from t5serve.files.options import ENCODE_FLAGS, OPTION_NAMES, in_terms_of_flags
+from t5serve.flags import flag_name, flags, parse
+from t5serve.settings import FROM_VARIABLES, ModelSettings
+
+if TYPE_CHECKING:
+    from t5serve.files.job import Job, OpenWorkers
+
+SOME_REJECTED = 3  # the exit status
+
+MODEL_FLAGS = [flag for flag in flags(ModelSettings) if flag.name not in OPTION_NAMES]
+
+
+class LocalSettings(BaseSettings, ModelSettings):
+    """The command reads the variables that `serve` and `export` read, and so finds their cache."""
+
+    model_config = FROM_VARIABLES
+
+
+@click.command()
+@click.argument("input", type=click.Path(exists=True, path_type=Path))
+@click.option("--output", "-o", type=Path, required=True, help="A .parquet file, a .h5 file, or a folder.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier output, or another job's unfinished one.")
+@click.option("--text-column", default="text", show_default=True, metavar="NAME", help="Where a table has the text.")
+@click.option("--id-column", metavar="NAME", help="Where it has the id.  [default: id, else the record's number]")
+@click.option("--model", help="A Hugging Face id, a checkpoint or a bundle.  [default: google-t5/t5-small]")
+@click.option("--url", metavar="URL", help="A running server, in the place of --model.")
+@click.option("--api-key", envvar="T5SERVE_API_KEY", metavar="KEY", help="The key of the server at --url.")
+@click.option("--ray", is_flag=True, help="Run on Ray, with one model for each GPU or for each --threads CPUs.")
+def encode(input: Path, output: Path, overwrite: bool, text_column: str, id_column: str | None, **values: Any) -> None:
+    """Encode every record of INPUT, and write the tensors to --output.
+
+    INPUT is a .txt, .jsonl, .csv, .tsv, .parquet or .fasta file, which may be gzipped, or a folder of .txt files.
+
+    After a kill, the same command goes on where it stopped. Refused records go to OUTPUT.rejects.jsonl, and make the
+    exit status 3.
+    """
+    from t5serve.files.input import Input
+    from t5serve.files.job import Job, run
+    from t5serve.files.readers.tables import Columns
+
+    given = {name: value for name, value in values.items() if value is not None}
+    options = {name: given.pop(name) for name in OPTION_NAMES if name in given}
+    source = Input(input.resolve(), Columns(text_column, id_column))
+    job = Job(source, output.expanduser().resolve(), options, overwrite)
+    try:
+        state = run(job, _choose_workers(job, **given))
+    except Error as error:
+        raise SetupError(in_terms_of_flags(str(error))) from None
+    if state.rejected:
+        sys.exit(SOME_REJECTED)
+
+
+encode.params += [*ENCODE_FLAGS, *MODEL_FLAGS]
+
+
+def _choose_workers(
+    job: "Job", ray: bool, url: str | None = None, api_key: str | None = None, **model_options: Any
+) -> "OpenWorkers":
+    from t5serve.files.job import open_one_worker
+
+    if url is not None:
+        from t5serve.client.client import ServerBackend
+
+        if ray or model_options:
+            flag = flag_name(next(iter(model_options), "ray"))
+            raise SetupError(f"{flag} does not go with --url: the server has its own model.")
+        return partial(open_one_worker, partial(ServerBackend, url, api_key))
+
+    settings = parse(LocalSettings, model_options)
+    longest = max(job.options.get("max_length", 0), job.options.get("pad_to", 0))
+    if longest > settings.max_length:
+        settings = settings.model_copy(update={"max_length": longest})
+    if not ray:
+        from t5serve.model import EngineBackend
+
+        return partial(open_one_worker, partial(EngineBackend, settings))
+    if not find_spec("ray"):
+        raise SetupError("--ray needs Ray. Install t5serve[ray].")
+    from t5serve.files.on_ray import open_ray_workers
+
+    return partial(open_ray_workers, settings)

@@ -1,0 +1,153 @@
+"""The job's workers on Ray Data: a task reads windows, a pool of models encodes them, and this process saves them.
+
+Only this process's machine needs the input and the output. Ray restarts a worker that dies, and gives its windows to
+another.
+"""
+
+import logging
+import os
+import pickle
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.data
+from ray.exceptions import RayTaskError
+
+from t5serve.errors import Error, SetupError
+from t5serve.files.encoder import Setup
+from t5serve.files.job import Job, ReadItems, Workers
+from t5serve.files.records import Finished, Item
+from t5serve.files.windows import MOST_ITEMS, WindowSize, encode_and_resize
+from t5serve.model import EngineBackend
+from t5serve.settings import ModelSettings
+
+CPUS_PER_MODEL = 4
+NUM_TRIAL_WINDOWS = 4  # enough to grow from the first window to the largest
+SAMPLE = WindowSize(MOST_ITEMS, 2**20)
+
+# A row of Ray's dataset is one pickled window.
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pool:
+    num_models: int
+    num_cpus: int  # for each
+    num_gpus: int
+
+
+def plan_pool(settings: ModelSettings, resources: dict[str, float]) -> Pool:
+    """One model for each GPU, or else for each group of CPUs."""
+    num_cpus, num_gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
+    if settings.device.startswith("cuda") and not num_gpus:
+        raise SetupError(f"--device is {settings.device}, and Ray has no GPU.")
+    on_gpus = num_gpus > 0 and settings.device != "cpu"
+    group = settings.threads or (1 if on_gpus else min(CPUS_PER_MODEL, max(num_cpus, 1)))
+    if group > num_cpus:
+        raise SetupError(f"A model needs {group} CPUs, and Ray has {num_cpus}. Lower --threads.")
+    if on_gpus:
+        return Pool(min(num_gpus, num_cpus // group), group, num_gpus=1)
+    return Pool(num_cpus // group, group, num_gpus=0)
+
+
+@contextmanager
+def open_ray_workers(settings: ModelSettings, job: Job) -> Iterator[Workers]:
+    """Joins the cluster at RAY_ADDRESS, or one that runs here. Without either, Ray starts on this machine."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray.init(include_dashboard=False, logging_level=logging.ERROR)
+    try:
+        yield RayWorkers(settings, job)
+    except RayTaskError as error:
+        raise _own_cause(error) from None
+    finally:
+        ray.shutdown()
+
+
+class RayWorkers:
+    def __init__(self, settings: ModelSettings, job: Job) -> None:
+        self._job = job
+        self._pool = plan_pool(settings, ray.cluster_resources())
+        self._settings = _for_worker(settings, self._pool)
+        trial = ray.remote(num_cpus=self._pool.num_cpus, num_gpus=self._pool.num_gpus, max_calls=1)(_try_model)
+        sample = SAMPLE.take(job.input.items())
+        self.setup, self._window_size = ray.get(trial.remote(self._settings, job, sample))
+
+    def encode(self, read_items: ReadItems) -> Iterator[Finished]:
+        _configure(ray.data.DataContext.get_current())
+        this_machine = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        read_windows = partial(_read_windows, read_items, self._window_size)
+        windows = ray.data.from_items(["input"]).flat_map(read_windows, num_cpus=0, label_selector=this_machine)
+        finished = windows.map(
+            Worker,
+            fn_constructor_args=(self._settings, self._job, self.setup),
+            compute=ray.data.ActorPoolStrategy(size=self._pool.num_models),
+            num_cpus=self._pool.num_cpus,
+            num_gpus=self._pool.num_gpus,
+        )
+        for row in finished.iter_rows():
+            yield pickle.loads(row["window"])
+
+
+class Worker:
+    def __init__(self, settings: ModelSettings, job: Job, setup: Setup) -> None:
+        self._encoder = job.make_encoder(EngineBackend(settings))
+        self._setup = setup
+
+    def __call__(self, row: Row) -> Row:
+        if self._encoder.setup != self._setup:
+            raise SetupError("Two of Ray's machines have different models. Give --model a bundle that all can read.")
+        return {"window": pickle.dumps(self._encoder.encode(pickle.loads(row["window"])))}
+
+
+def _try_model(settings: ModelSettings, job: Job, sample: list[Item]) -> tuple[Setup, WindowSize]:
+    """Export the model once, check the options, and find the windows' size.
+
+    That size then stays fixed: Ray runs a reader that dies again, and counts on getting the same windows.
+    """
+    size = WindowSize()
+    with closing(EngineBackend(settings)) as backend:
+        encoder = job.make_encoder(backend)
+        for _ in range(NUM_TRIAL_WINDOWS):
+            window = size.take(iter(sample))
+            _, size = encode_and_resize(encoder, window)
+            if len(size.take(iter(sample))) <= 2 * len(window):
+                break
+    return encoder.setup, size
+
+
+def _read_windows(read_items: ReadItems, size: WindowSize, _: Row) -> Iterator[Row]:
+    items = read_items()
+    while window := size.take(items):
+        yield {"window": pickle.dumps(window)}
+
+
+def _for_worker(settings: ModelSettings, pool: Pool) -> ModelSettings:
+    """Ray only counts CPUs, and does not confine a process to them. It shows a worker its own GPU alone."""
+    changes = {"device": "cuda" if pool.num_gpus else "cpu", "threads": pool.num_cpus}
+    if Path(settings.model).exists():  # a worker has its own working folder
+        changes["model"] = str(Path(settings.model).resolve())
+    return settings.model_copy(update=changes)
+
+
+def _configure(context: ray.data.DataContext) -> None:
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = 1  # bytes, so that each window moves on at once
+    context.enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # a small input has few windows
+
+
+def _own_cause(error: BaseException) -> BaseException:
+    """Ray wraps a worker's error in a traceback. One that t5serve explains needs none."""
+    cause: BaseException | None = getattr(error, "cause", None)
+    while cause is not None:
+        if isinstance(cause, SetupError | Error):
+            return cause
+        cause = cause.__cause__
+    return error

@@ -1,0 +1,217 @@
+"""`t5serve encode`, from its flags to its files."""
+
+import json
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pandas
+import pytest
+import safetensors.torch
+import torch
+
+from t5serve.engine.requests import EncodeRequest
+from t5serve.files import windows
+from t5serve.files.options import OPTION_NAMES
+from t5serve.files.records import Encoded, Finished, Record
+from t5serve.files.writers import parquet
+from tests.files.running import FORMS, assert_same_output, read_output, read_rejects, run_job
+from tests.support.reference import assert_close
+from tests.support.serving import live, run
+
+
+def expected_output(model, texts, fields, **options):
+    expected = {}
+    for id, result in zip(texts, model.encode(texts.values(), **options), strict=True):
+        expected[id] = {field: getattr(result, field) for field in fields}
+    return expected
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("flags", "options", "fields"),
+    [
+        ("", {}, ["encoding"]),
+        ("--pooling max --normalize", {"pooling": "max", "normalize": True}, ["embedding"]),
+        ("--pooling mean --keep-encoding", {"pooling": "mean", "keep_encoding": True}, ["embedding", "encoding"]),
+        (
+            "--output-attentions --layers -1 --heads 2,0 --output-hidden-states --head-mask [[1,0,1],[1,1,0.5]]",
+            {
+                "output_attentions": True,
+                "layers": [-1],
+                "heads": [2, 0],
+                "output_hidden_states": True,
+                "head_mask": [[1, 0, 1], [1, 1, 0.5]],
+            },
+            ["encoding", "attentions", "hidden_states"],
+        ),
+        (
+            "--pooling mean --output-head-stats --output-attentions --output-position-bias --query-positions -1,0",
+            {
+                "pooling": "mean",
+                "output_head_stats": True,
+                "output_attentions": True,
+                "output_position_bias": True,
+                "query_positions": [-1, 0],
+            },
+            ["embedding", "head_entropy", "head_distance", "head_buckets", "attentions", "position_bias"],
+        ),
+        (
+            "--pad-to 12 --padding masked --truncate --prompt cat",
+            {"pad_to": 12, "padding": "masked", "truncate": True, "prompt": "cat"},
+            ["encoding", "attention_mask"],
+        ),
+    ],
+)
+def test_the_output_holds_what_the_model_gives(
+    model, tiny_bundle, write_jsonl, texts, tmp_path, monkeypatch, form, flags, options, fields
+):
+    monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 3000)
+    ran = run_job(write_jsonl(texts.items()), "-o", tmp_path / form, "--model", tiny_bundle, *flags.split())
+    assert ran.status == 0, ran.log
+    assert_same_output(tmp_path / form, expected_output(model, texts, fields, **options))
+    assert {path.name for path in tmp_path.iterdir()} == {"input.jsonl", form, f"{form}.job.json"}
+
+
+def test_every_option_of_encode_that_records_can_share_is_a_flag():
+    assert EncodeRequest.model_fields.keys() - set(OPTION_NAMES) == {"text", "input_ids", "token_type_ids", "spans"}
+
+
+def test_the_command_reports_progress_and_counts_and_exits_with_3(model, tiny_bundle, tmp_path):
+    (tmp_path / "in.txt").write_text(f"the cat\n\n{'river ' * 50}\n")
+    arguments = ["encode", "in.txt", "--model", tiny_bundle, "--max-length", 20, "--pooling", "mean"]
+    strict = run(*arguments, "-o", "strict.parquet", cwd=tmp_path)
+    assert (strict.returncode, strict.stdout) == (3, "")
+    assert "2 of 2 records" in strict.stderr and "tokens/s), 0:00:00 left" in strict.stderr
+    assert "1 written, 0 cut, 1 rejected" in strict.stderr.splitlines()[-1]
+    [reject] = read_rejects(tmp_path / "strict.parquet")
+    num_tokens = len(model.encode("river " * 50)[0].tokens)
+    assert reject["id"] == "3"
+    assert reject["reason"].startswith(f"Line 3 has {num_tokens} tokens, and the limit is 20. Add --truncate, ")
+    assert "raise --max-length" in reject["reason"]
+
+    cutting = run(*arguments, "-o", "cut.parquet", "--truncate", cwd=tmp_path)
+    assert cutting.returncode == 0
+    assert "2 written, 1 cut, 0 rejected" in cutting.stderr
+    table = pandas.read_parquet(tmp_path / "cut.parquet")
+    assert list(table.columns) == ["id", "truncated", "unknown_tokens", "embedding"]
+    assert list(table.truncated) == [False, True]
+
+
+def test_a_server_gives_the_same_output_and_rejects(model, tiny_bundle, write_jsonl, texts, tmp_path):
+    source = write_jsonl([("long", "a " * 300), *texts.items(), ("half", "rain \ud83d")])
+    with live(tiny_bundle, "--max-inputs", 5, "--max-length", 200, "--api-key", "key") as server:
+        ran = run_job(source, "-o", tmp_path / "out.h5", "--url", server.url, "--api-key", "key")
+        assert "needs an API key" in run_job(source, "-o", tmp_path / "other.h5", "--url", server.url).log
+    assert ran.status == 3
+    assert_same_output(tmp_path / "out.h5", expected_output(model, texts, ["encoding"]))
+    long, half = read_rejects(tmp_path / "out.h5")
+    assert long["id"] == "long" and "the limit is 200" in long["reason"]
+    assert half["id"] == "half" and half["reason"].startswith("Line 42 holds half of a surrogate pair")
+
+
+def test_16_bit_types_are_stored_as_such(model, tiny_bundle, write_jsonl, tmp_path):
+    source = write_jsonl([("a", "the cat")])
+    for form, dtype in [("out", "bfloat16"), ("out.h5", "float16"), ("out.parquet", "float16")]:
+        run_job(source, "-o", tmp_path / form, "--model", tiny_bundle, "--dtype", dtype, "--pooling", "mean")
+    exact = model.encode("the cat", pooling="mean")[0].embedding
+    stored = safetensors.torch.load_file(tmp_path / "out/a.safetensors")["embedding"]
+    assert stored.dtype == torch.bfloat16 and torch.equal(stored, torch.from_numpy(exact).bfloat16())
+    for half in (read_output(tmp_path / "out.h5")["a"], pandas.read_parquet(tmp_path / "out.parquet").iloc[0]):
+        assert half["embedding"].dtype == np.float16
+        assert_close(half["embedding"], exact.astype(np.float16), 0)
+
+
+@pytest.mark.parametrize("form", ["out.h5", "out"])
+def test_any_id_is_kept_exactly_and_leads_nowhere_else(model, tiny_bundle, write_jsonl, texts, tmp_path, form):
+    outside = tmp_path / "escaped"
+    ids = ["a/b", "a_b", "a", "a.safetensors/c", "../escaped", "../../escaped", str(outside), ".", "..", "x//y", "z/"]
+    ids += ["back\\slash", "new\nline", "日本", "007", "7"]
+    records = dict(zip(ids, texts.values(), strict=False))
+    output = tmp_path / "deep" / form
+    ran = run_job(write_jsonl([*records.items(), ("a/b", "again")]), "-o", output, "--model", tiny_bundle)
+    assert ran.status == 3
+    assert_same_output(output, expected_output(model, records, ["encoding"]))
+    [reject] = read_rejects(output)
+    assert reject["id"] == "a/b" and reject["reason"].startswith("Line 17 has a duplicate id")
+    assert {path.name for path in tmp_path.iterdir()} == {"input.jsonl", "deep"}
+    assert {path.name for path in output.parent.iterdir()} == {form, f"{form}.job.json", f"{form}.rejects.jsonl"}
+    if form == "out":
+        assert (output / "a/b.safetensors").exists()
+    else:
+        with h5py.File(output) as file:
+            assert file["a%2Fb"].attrs["id"] == "a/b"
+
+
+def test_parquet_keeps_duplicate_ids_and_a_folder_rejects_a_long_one(tiny_bundle, write_jsonl, tmp_path):
+    source = write_jsonl([("é" * 130, "a"), ("b", "a"), ("b", "cat")])
+    assert run_job(source, "-o", tmp_path / "out.parquet", "--model", tiny_bundle).status == 0
+    assert list(pandas.read_parquet(tmp_path / "out.parquet").id) == ["é" * 130, "b", "b"]
+    run_job(source, "-o", tmp_path / "out", "--model", tiny_bundle)
+    assert "too long for a file's name" in read_rejects(tmp_path / "out")[0]["reason"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_output_with_every_record_rejected_is_empty(tiny_bundle, write_jsonl, tmp_path, form):
+    ran = run_job(write_jsonl([("a", "cat " * 9)]), "-o", tmp_path / form, "--model", tiny_bundle, "--max-length", 3)
+    assert (ran.status, read_output(tmp_path / form)) == (3, {})
+
+
+def test_many_unknown_tokens_bring_one_early_warning(tiny_bundle, write_jsonl, texts, tmp_path):
+    chinese = run_job(write_jsonl(enumerate(["今天下雨"] * 100)), "-o", tmp_path / "a", "--model", tiny_bundle)
+    assert chinese.log.startswith("Warning: 33% of the tokens in the last 8 records are <unk>")
+    assert chinese.log.count("Warning") == 1
+    assert "Warning" not in run_job(write_jsonl(texts.items()), "-o", tmp_path / "b", "--model", tiny_bundle).log
+
+
+def test_max_length_may_exceed_a_servers_default(tiny_bundle, write_jsonl, tmp_path):
+    source = write_jsonl([("a", "a " * 3000)])
+    run_job(source, "-o", tmp_path / "out", "--model", tiny_bundle, "--max-length", 2100, "--truncate")
+    assert len(read_output(tmp_path / "out")["a"]["encoding"]) == 2100
+
+
+@pytest.mark.parametrize(
+    ("output", "flags", "message"),
+    [
+        ("out.h5", "--normalize", "normalize applies to pooled vectors. Add --pooling mean"),
+        ("out.h5", "--query-positions 0", "Add --output-attentions"),
+        ("out.h5", "--pad-to 8", "Give both --pad-to and padding"),
+        ("out.h5", "--layers 9 --output-qkv", "layers has the index 9"),
+        ("out.h5", "--layers first", "Invalid value for '--layers'"),
+        ("out.h5", "--head-mask [[[1]]]", "which all records share"),
+        ("out.h5", "--dtype bfloat16", "cannot hold bfloat16"),
+        ("out.h5", "--url 127.0.0.1:1", "--model does not go with --url"),
+        ("out.h5", "--threads 0", "--threads cannot be '0'"),
+        ("out.npy", "", "--output cannot be a .npy file"),
+    ],
+)
+def test_a_bad_option_stops_the_job_and_leaves_nothing(tiny_bundle, write_jsonl, tmp_path, output, flags, message):
+    ran = run_job(write_jsonl([("a", "cat")]), "-o", tmp_path / output, "--model", tiny_bundle, *flags.split())
+    assert ran.status in (1, 2) and message in ran.log
+    assert [path.name for path in tmp_path.iterdir()] == ["input.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("seconds_each", "bytes_each", "size"), [(0.1, 1, 20), (30, 1, 1), (0, 2**20, 64), (0, 1, windows.MOST_ITEMS)]
+)
+def test_windows_settle_at_two_seconds_or_at_their_bounds(monkeypatch, seconds_each, bytes_each, size):
+    clock = [0]
+    content = bytes(bytes_each)
+
+    class SteadyEncoder:
+        def encode(self, window):
+            clock[0] += seconds_each * len(window)
+            return Finished([Encoded(record.id, False, 0, content) for record in window], 0)
+
+    monkeypatch.setattr(windows.time, "perf_counter", lambda: clock[0])
+    records = [Record(str(number), "text", "") for number in range(30 + 6 * size)]
+    finished = list(windows.encode_in_windows(SteadyEncoder(), records))
+    assert [outcome.id for window in finished for outcome in window.outcomes] == [record.id for record in records]
+    assert len(finished[-2].outcomes) == size
+
+
+def test_help_loads_no_heavy_library():
+    code = "import json, sys, t5serve.files.command; print(json.dumps(list(sys.modules)))"
+    loaded = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    assert not {"pyarrow", "h5py", "Bio", "onnxruntime", "numpy", "httpx", "ray"} & set(loaded)

@@ -1,0 +1,67 @@
+"""FASTA: each residue is one token, and nothing else is in the result."""
+
+import h5py
+import pytest
+
+from tests.files.running import read_output, read_rejects, run_job
+from tests.support import checkpoints
+from tests.support.proteins import save_protein_t5
+from tests.support.reference import assert_close, reference, tokenizer_of
+
+FASTA = ">rare/1 with U, Z, O, B and J\nmktu\nZOBJa*\n>long\nACDEFGHIKLMNPQRSTVWY\n"
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save_protein_t5(tmp_path_factory.mktemp("checkpoints") / "protein")
+
+
+@pytest.fixture
+def fasta(tmp_path):
+    (tmp_path / "in.fasta").write_text(FASTA)
+    return tmp_path / "in.fasta"
+
+
+def per_residue(checkpoint, text):
+    """As ProtTrans' own instructions have it."""
+    return reference(checkpoint, tokenizer_of(checkpoint)(text).input_ids)["encoding"][:-1]
+
+
+def test_encodings_and_pooled_vectors_cover_the_residues_alone(bundle_of, checkpoint, fasta, tmp_path):
+    output = tmp_path / "out.h5"
+    ran = run_job(fasta, "-o", output, "--model", bundle_of(checkpoint), "--pooling", "mean", "--keep-encoding")
+    assert ran.status == 0, ran.log
+    found = read_output(output)["rare/1"]
+    expected = per_residue(checkpoint, "M K T X X X X X A")
+    assert expected.shape == (9, 32)
+    assert_close(found["encoding"], expected)
+    assert_close(found["embedding"], expected.mean(axis=0))
+
+
+def test_a_long_sequence_is_rejected_or_cut(bundle_of, checkpoint, fasta, tmp_path):
+    options = ["--model", bundle_of(checkpoint), "--pooling", "last", "--max-length", 10]
+    assert run_job(fasta, "-o", tmp_path / "strict.h5", *options).status == 3
+    [reject] = read_rejects(tmp_path / "strict.h5")
+    assert reject["reason"].startswith("The sequence at line 4 has 21 tokens")
+    assert "2 written, 1 cut" in run_job(fasta, "-o", tmp_path / "cut.h5", *options, "--truncate").log
+    with h5py.File(tmp_path / "cut.h5") as file:
+        assert file["long"].attrs["truncated"]
+        assert_close(file["long"], per_residue(checkpoint, "A C D E F G H I K")[-1])
+
+
+def test_a_prompt_is_read_and_left_out(bundle_of, checkpoint, fasta, tmp_path):
+    options = ["--model", bundle_of(checkpoint), "--prompt", "W W ", "--max-length", 7, "--truncate"]
+    run_job(fasta, "-o", tmp_path / "out", *options)
+    assert_close(read_output(tmp_path / "out")["long"]["encoding"], per_residue(checkpoint, "W W A C D E")[2:])
+
+
+def test_a_model_that_reads_letters_gets_no_spaces_and_keeps_rare_residues(bundle_of, fasta, tmp_path):
+    checkpoint = checkpoints.save_byt5(tmp_path / "bytes")
+    run_job(fasta, "-o", tmp_path / "out", "--model", bundle_of(checkpoint))
+    assert_close(read_output(tmp_path / "out")["rare/1"]["encoding"], per_residue(checkpoint, "MKTUZOBJA"))
+
+
+def test_a_model_for_prose_and_padding_are_refused(bundle_of, checkpoint, tiny_bundle, fasta, tmp_path):
+    assert "no protein model" in run_job(fasta, "-o", tmp_path / "out", "--model", tiny_bundle).log
+    padded = ["--model", bundle_of(checkpoint), "--pad-to", 64, "--padding", "masked"]
+    assert "--pad-to does not go with FASTA" in run_job(fasta, "-o", tmp_path / "out", *padded).log

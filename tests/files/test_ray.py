@@ -1,0 +1,97 @@
+"""The file job on a real local Ray."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+pytest.importorskip("ray.data")
+
+from t5serve.errors import SetupError
+from t5serve.files.on_ray import Pool, plan_pool
+from t5serve.settings import ModelSettings
+from tests.files.running import assert_same_output, read_output, read_rejects, run_job
+from tests.support.namespace import UNSHARE, need_namespace, raise_loopback
+from tests.support.serving import T5SERVE, wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "resources", "pool"),
+    [
+        ({}, {"CPU": 2.0}, Pool(1, 2, 0)),
+        ({}, {"CPU": 64.0}, Pool(16, 4, 0)),
+        ({"threads": 16}, {"CPU": 40.0}, Pool(2, 16, 0)),
+        ({}, {"CPU": 64.0, "GPU": 8.0}, Pool(8, 1, 1)),
+        ({"device": "cpu"}, {"CPU": 8.0, "GPU": 8.0}, Pool(2, 4, 0)),
+    ],
+)
+def test_one_model_for_each_gpu_or_group_of_cpus(options, resources, pool):
+    assert plan_pool(ModelSettings(**options), resources) == pool
+
+
+@pytest.mark.parametrize(("options", "message"), [({"device": "cuda"}, "no GPU"), ({"threads": 3}, "Ray has 2")])
+def test_what_ray_could_never_place_is_refused(options, message):
+    with pytest.raises(SetupError, match=message):
+        plan_pool(ModelSettings(**options), {"CPU": 2.0})
+
+
+@pytest.mark.ray
+def test_killed_workers_and_a_killed_job_lose_nothing(tiny_bundle, write_jsonl, texts, tmp_path):
+    need_namespace()
+    records = [(f"{copy}-{id}", text) for copy in range(1500) for id, text in texts.items()]
+    records[5] = ("long", "a " * 200)
+    records[50_000] = ("half", "\ud83d")
+    arguments = [write_jsonl(records), "--model", tiny_bundle, "--pooling", "mean", "--max-length", "100"]
+    assert run_job(*arguments, "-o", tmp_path / "alone.parquet").status == 3
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for Ray's sockets
+        result = subprocess.run(
+            [*UNSHARE, sys.executable, "-m", __name__, tmp_path / "ray.parquet", *arguments],
+            env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder},
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+        )
+    assert result.returncode == 0, result.stdout[-8000:]
+    assert "Error: normalize applies to pooled vectors" in result.stdout
+    assert "Going on after" in result.stdout
+    assert_same_output(tmp_path / "ray.parquet", read_output(tmp_path / "alone.parquet"))
+    assert read_rejects(tmp_path / "ray.parquet") == read_rejects(tmp_path / "alone.parquet")
+
+
+# The rest runs inside the namespace, where every process is the test's own.
+
+
+def busy_workers():
+    titles = {process: " ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])}
+    return [process for process, title in titles.items() if title.startswith("ray::MapWorker") and "submit" in title]
+
+
+def scenario(output, source, *options):
+    raise_loopback()
+    start_ray = ["start", "--head", "--num-cpus", "2", "--include-dashboard", "false", "--disable-usage-stats"]
+    subprocess.run([Path(sys.executable).with_name("ray"), *start_ray], check=True)
+    command = [*T5SERVE, "encode", source, "--output", output, "--ray", "--threads", "1"]
+    assert subprocess.run([*command, *options[:2], "--normalize"]).returncode == 1
+
+    with subprocess.Popen([*command, *options]) as first:
+        wait_until(Path(f"{output}.partial/job.json").exists)
+        first.kill()
+    assert not Path(output).exists()
+    wait_until(lambda: not busy_workers())
+
+    with subprocess.Popen([*command, *options]) as second:
+        wait_until(busy_workers)[0].send_signal(signal.SIGKILL)
+    assert second.returncode == 3
+
+
+if __name__ == "__main__":
+    scenario(*sys.argv[1:])
