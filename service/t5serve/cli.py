@@ -25,10 +25,10 @@ def commands() -> None:
 @commands.command(params=flags(Settings))
 @click.argument("model", required=False)
 def serve(**values: Any) -> None:
-    """Serve MODEL: a Hugging Face id, a checkpoint folder or a bundle (default: google-t5/t5-small).
+    """Serve MODEL: a Hugging Face id, a folder, a .safetensors or .gguf file, or a bundle.
 
-    A checkpoint is exported on first use and cached. Each option is also a variable: --max-length is
-    T5SERVE_MAX_LENGTH, and MODEL is T5SERVE_MODEL.
+    The default is google-t5/t5-small. A checkpoint is exported on first use and cached. Each option is also a
+    variable: --max-length is T5SERVE_MAX_LENGTH, and MODEL is T5SERVE_MODEL.
     """
     settings = parse(Settings, values)
     from t5serve.server import serve  # FastAPI and onnxruntime, which --help need not wait for
@@ -40,9 +40,10 @@ def serve(**values: Any) -> None:
 @click.argument("model", required=False)
 @click.option("--output", "-o", type=Path, metavar="DIR", help="The folder for the bundle.  [default: the cache]")
 def export(output: Path | None, **values: Any) -> None:
-    """Export MODEL, a Hugging Face id or a checkpoint folder, and check the bundle against transformers.
+    """Export MODEL: a Hugging Face id, a folder, or a .safetensors or .gguf file.
 
-    Without --output it fills the cache that `serve` reads, unless the bundle is there, and prints its folder.
+    The bundle is checked against transformers. Without --output it fills the cache that `serve` reads, unless the
+    bundle is there, and prints its folder.
     """
     settings = parse(ExportSettings, values)
     if output is None:

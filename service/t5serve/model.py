@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -39,12 +40,11 @@ class Model(Methods):
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        given = {name: _expand_path(value) for name, value in {"model": model, **options}.items()}
         try:
-            backend = EngineBackend(validate(ModelSettings, {"model": os.fspath(model), **options}))
+            backend = EngineBackend(validate(ModelSettings, given))
         except SetupError as error:
             raise Error(str(error)) from None
-        except SystemExit:  # which would end a notebook's cell with no word
-            raise Error(f"{model} could not be exported. The exporter has printed the reason.") from None
         super().__init__(backend)
 
 
@@ -128,6 +128,13 @@ class EngineBackend:
         if route == "decode":
             return engine.decode(validate(DecodeRequest, fields), allowance)
         return engine.encode(validate(EncodeRequest, fields), allowance)
+
+
+def _expand_path(value: object) -> object:
+    """A path becomes the string that a shell would have passed to the command."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and value.startswith("~/")):
+        return str(Path(value).expanduser())
+    return value
 
 
 def _stop(engine: Engine, futures: Iterable[Future[None]], lock: threading.Lock) -> None:

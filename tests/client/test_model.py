@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +63,14 @@ def test_it_takes_the_options_of_serve_and_no_variables(tiny_bundle, monkeypatch
     with Model(tiny_bundle) as plain, Model(tiny_bundle, max_length=9, truncate=True, threads=1) as cutting:
         assert not plain.encode(prose(50))[0].truncated
         assert len(cutting.encode(prose(50))[0].tokens) == 9
+
+
+def test_paths_may_be_path_objects_or_start_at_home(tiny_bundle, monkeypatch):
+    monkeypatch.setenv("HOME", str(tiny_bundle.parent))
+    with Model(f"~/{tiny_bundle.name}") as model:
+        assert model.info()["model"] == "tiny"
+    with pytest.raises(Error, match="--adapter lora contradicts the bundle"):
+        Model(tiny_bundle, adapter=Path("lora"))
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ from t5serve.client.stream import Stream
 class Echo:
     """It refuses the text "bad", and any request whose texts have more than `max_characters` in all."""
 
-    def __init__(self, max_characters=10**9):
+    def __init__(self, max_characters=10**9, code="response_too_large"):
         self.max_characters = max_characters
+        self.code = code
         self.requests = []
 
     def max_inputs(self):
@@ -31,7 +32,7 @@ class Echo:
             index = texts.index("bad")
             future.set_exception(Error(f"Input {index} is bad, unlike Input 1.", "invalid_value", "text", index))
         elif sum(map(len, texts)) > self.max_characters:
-            future.set_exception(Error("The reply is too large.", "response_too_large"))
+            future.set_exception(Error("That is too much.", self.code))
         else:
             future.set_result(texts)
         return future
@@ -66,6 +67,11 @@ def test_each_refusal_takes_its_inputs_place_and_has_the_callers_index():
         assert outcome.index == index if index in faults else outcome == texts[index]
     assert str(found[700]) == "Input 700 is bad, unlike Input 1."
     assert str(found[701]) == "Input 701 is None, not a string."
+
+
+def test_a_text_that_fails_in_inference_is_found():
+    before, failed, after = outcomes(Echo(max_characters=5, code="inference_failed"), ["a", "x" * 9, "b"])
+    assert (before, failed.index, after) == ("a", 1, "b")
 
 
 def test_many_refusals_do_not_send_the_rest_again_each_time():

@@ -48,11 +48,12 @@ def test_killed_workers_and_a_killed_job_lose_nothing(tiny_bundle, write_jsonl, 
     records = [(f"{copy}-{id}", text) for copy in range(1500) for id, text in texts.items()]
     records[5] = ("long", "a " * 200)
     records[50_000] = ("half", "\ud83d")
-    arguments = [write_jsonl(records), "--model", tiny_bundle, "--pooling", "mean", "--max-length", "100"]
-    assert run_job(*arguments, "-o", tmp_path / "alone.parquet").status == 3
+    source = write_jsonl(records)
+    options = ["--pooling", "mean", "--max-length", "100"]
+    assert run_job(source, "-o", tmp_path / "alone.parquet", "--model", tiny_bundle, *options).status == 3
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for Ray's sockets
         result = subprocess.run(
-            [*UNSHARE, sys.executable, "-m", __name__, tmp_path / "ray.parquet", *arguments],
+            [*UNSHARE, sys.executable, "-m", __name__, tmp_path / "ray.parquet", source, tiny_bundle, *options],
             env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder},
             cwd=ROOT,
             stdout=subprocess.PIPE,
@@ -75,12 +76,13 @@ def busy_workers():
     return [process for process, title in titles.items() if title.startswith("ray::MapWorker") and "submit" in title]
 
 
-def scenario(output, source, *options):
+def scenario(output, source, bundle, *options):
     raise_loopback()
     start_ray = ["start", "--head", "--num-cpus", "2", "--include-dashboard", "false", "--disable-usage-stats"]
     subprocess.run([Path(sys.executable).with_name("ray"), *start_ray], check=True)
-    command = [*T5SERVE, "encode", source, "--output", output, "--ray", "--threads", "1"]
-    assert subprocess.run([*command, *options[:2], "--normalize"]).returncode == 1
+    os.chdir(Path(bundle).parent)  # Ray's workers start elsewhere
+    command = [*T5SERVE, "encode", source, "--output", output, "--model", Path(bundle).name, "--ray", "--threads", "1"]
+    assert subprocess.run([*command, "--normalize"]).returncode == 1
 
     with subprocess.Popen([*command, *options]) as first:
         wait_until(Path(f"{output}.partial/job.json").exists)

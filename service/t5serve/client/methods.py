@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from t5serve.client.backend import Backend, Route
 from t5serve.client.inputs import separate
-from t5serve.client.options import DecodeOptions, EncodeOptions, RerankOptions, Texts
+from t5serve.client.options import DecodeOptions, EncodeOptions, Texts
 from t5serve.client.stream import Stream
 from t5serve.results import BiasResult, DecodeResult, EncodeResult, RerankResult
 
@@ -56,10 +56,17 @@ class Methods:
         return list(self._results("decode", {"text": texts, **options}, progress))
 
     def rerank(
-        self, query: str, texts: Texts, *, progress: bool = False, **options: Unpack[RerankOptions]
+        self,
+        query: str,
+        texts: Texts,
+        *,
+        truncate: bool | None = None,
+        raw_scores: bool = False,
+        progress: bool = False,
     ) -> list[RerankResult]:
-        """Each text's index and its score as an answer to the query, best first."""
-        scores = self._results("rerank", {"query": query, "texts": texts, **options}, progress)
+        """Each text's index and its score as an answer to the query, best first. Scores are 0 to 1, or raw logits."""
+        arguments = {"query": query, "texts": texts, "truncate": truncate, "raw_scores": raw_scores}
+        scores = self._results("rerank", arguments, progress)
         results = [RerankResult(index=index, score=score) for index, score in enumerate(scores)]
         return sorted(results, key=lambda result: -result.score)
 

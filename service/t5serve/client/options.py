@@ -45,7 +45,3 @@ class DecodeOptions(SharedOptions, total=False):
     top_logprobs: int
     decoder_head_mask: ArrayLike
     cross_attn_head_mask: ArrayLike
-
-
-class RerankOptions(TypedDict, total=False):
-    truncate: bool

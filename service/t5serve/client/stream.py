@@ -18,7 +18,8 @@ REQUEST_BYTES = 65536
 # While one request's results are read, the engine works on the next.
 NUM_UNDER_WAY = 2
 # Fewer inputs may get past these. Only the engine can tell a reply's size, since only it has the tokenizer.
-SIZE_CODES = ("body_too_large", "response_too_large", "too_many_inputs", "input_too_long")
+# And inference fails when one text is too long for the device's memory.
+SIZE_CODES = ("body_too_large", "response_too_large", "too_many_inputs", "input_too_long", "inference_failed")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from pydantic_settings import BaseSettings
 
+from t5serve.engine.mono_t5 import MonoT5
 from t5serve.errors import Error, SetupError
 from t5serve.files.options import ENCODE_FLAGS, OPTION_NAMES, in_terms_of_flags
 from t5serve.flags import flag_name, flags, parse
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 
 SOME_REJECTED = 3  # the exit status
 
-MODEL_FLAGS = [flag for flag in flags(ModelSettings) if flag.name not in OPTION_NAMES]
+LEFT_OUT = [*OPTION_NAMES, *MonoT5.model_fields]  # what is a flag already, and what only reranking reads
+MODEL_FLAGS = [flag for flag in flags(ModelSettings) if flag.name not in LEFT_OUT]
 
 
 class LocalSettings(BaseSettings, ModelSettings):

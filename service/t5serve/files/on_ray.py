@@ -9,7 +9,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,17 @@ class Pool:
     num_models: int
     num_cpus: int  # for each
     num_gpus: int
+
+
+@dataclass(frozen=True)
+class WorkerModel:
+    settings: ModelSettings
+    working_folder: Path  # the command's, from which the settings' relative paths start
+
+    def open(self) -> EngineBackend:
+        with suppress(FileNotFoundError):  # another machine may lack it
+            os.chdir(self.working_folder)
+        return EngineBackend(self.settings)
 
 
 def plan_pool(settings: ModelSettings, resources: dict[str, float]) -> Pool:
@@ -73,10 +84,10 @@ class RayWorkers:
     def __init__(self, settings: ModelSettings, job: Job) -> None:
         self._job = job
         self._pool = plan_pool(settings, ray.cluster_resources())
-        self._settings = _for_worker(settings, self._pool)
+        self._model = _for_worker(settings, self._pool)
         trial = ray.remote(num_cpus=self._pool.num_cpus, num_gpus=self._pool.num_gpus, max_calls=1)(_try_model)
         sample = SAMPLE.take(job.input.items())
-        self.setup, self._window_size = ray.get(trial.remote(self._settings, job, sample))
+        self.setup, self._window_size = ray.get(trial.remote(self._model, job, sample))
 
     def encode(self, read_items: ReadItems) -> Iterator[Finished]:
         _configure(ray.data.DataContext.get_current())
@@ -85,7 +96,7 @@ class RayWorkers:
         windows = ray.data.from_items(["input"]).flat_map(read_windows, num_cpus=0, label_selector=this_machine)
         finished = windows.map(
             Worker,
-            fn_constructor_args=(self._settings, self._job, self.setup),
+            fn_constructor_args=(self._model, self._job, self.setup),
             compute=ray.data.ActorPoolStrategy(size=self._pool.num_models),
             num_cpus=self._pool.num_cpus,
             num_gpus=self._pool.num_gpus,
@@ -95,8 +106,8 @@ class RayWorkers:
 
 
 class Worker:
-    def __init__(self, settings: ModelSettings, job: Job, setup: Setup) -> None:
-        self._encoder = job.make_encoder(EngineBackend(settings))
+    def __init__(self, model: WorkerModel, job: Job, setup: Setup) -> None:
+        self._encoder = job.make_encoder(model.open())
         self._setup = setup
 
     def __call__(self, row: Row) -> Row:
@@ -105,13 +116,13 @@ class Worker:
         return {"window": pickle.dumps(self._encoder.encode(pickle.loads(row["window"])))}
 
 
-def _try_model(settings: ModelSettings, job: Job, sample: list[Item]) -> tuple[Setup, WindowSize]:
+def _try_model(model: WorkerModel, job: Job, sample: list[Item]) -> tuple[Setup, WindowSize]:
     """Export the model once, check the options, and find the windows' size.
 
     That size then stays fixed: Ray runs a reader that dies again, and counts on getting the same windows.
     """
     size = WindowSize()
-    with closing(EngineBackend(settings)) as backend:
+    with closing(model.open()) as backend:
         encoder = job.make_encoder(backend)
         for _ in range(NUM_TRIAL_WINDOWS):
             window = size.take(iter(sample))
@@ -127,12 +138,10 @@ def _read_windows(read_items: ReadItems, size: WindowSize, _: Row) -> Iterator[R
         yield {"window": pickle.dumps(window)}
 
 
-def _for_worker(settings: ModelSettings, pool: Pool) -> ModelSettings:
+def _for_worker(settings: ModelSettings, pool: Pool) -> WorkerModel:
     """Ray only counts CPUs, and does not confine a process to them. It shows a worker its own GPU alone."""
     changes = {"device": "cuda" if pool.num_gpus else "cpu", "threads": pool.num_cpus}
-    if Path(settings.model).exists():  # a worker has its own working folder
-        changes["model"] = str(Path(settings.model).resolve())
-    return settings.model_copy(update=changes)
+    return WorkerModel(settings.model_copy(update=changes), Path.cwd())
 
 
 def _configure(context: ray.data.DataContext) -> None:
