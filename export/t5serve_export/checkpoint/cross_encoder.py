@@ -22,13 +22,11 @@ HEAD_TENSORS = {
     "classifier.weight": "classifier.output.weight",
     "classifier.bias": "classifier.output.bias",
 }
-ACTIVATIONS: dict[str, Literal["identity", "sigmoid"]] = {"Identity": "identity", "Sigmoid": "sigmoid"}
 # Left over from pretraining, and of no use to an encoder's users.
 PRETRAINING_TENSORS = ("pooler.", "cls.", "lm_head.", "embeddings.position_ids", "decoder.")
 
 
 class _ModelConfig(BaseModel):
-    activation_fn: str | None = None
     default_prompt_name: None = None
 
 
@@ -51,23 +49,12 @@ def read_classifier(
         return None
     if repository.has(root / "modules.json") and len(repository.read(root / "modules.json", list[Any])) > 1:
         raise SetupError("modules.json has modules after the cross-encoder's Transformer, which t5serve cannot apply.")
-    model_config = repository.read(root / MODEL_CONFIG, _ModelConfig, optional=True)
+    repository.read(root / MODEL_CONFIG, _ModelConfig, optional=True)  # refuses a default prompt
     transformer = repository.read(root / TRANSFORMER_CONFIG, _TransformerConfig, optional=True)
-
-    # Each version of sentence-transformers has saved the activation in another place.
-    function = (
-        model_config.activation_fn
-        or config.get("sentence_transformers", {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function")
-        or "torch.nn.Sigmoid"
-    )
-    class_name = function.rpartition(".")[2]
-    if not function.startswith("torch.") or class_name not in ACTIVATIONS:
-        raise SetupError(f"The cross-encoder has the activation {function}. Supported: {', '.join(ACTIVATIONS)}.")
 
     num_positions = config["max_position_embeddings"]
     limit = transformer.max_seq_length or tokenizer_limit(Repository(str(tokenizer)), Path()) or num_positions
-    return Classifier(activation=ACTIVATIONS[class_name], max_length=min(limit, num_positions))
+    return Classifier(max_length=min(limit, num_positions))
 
 
 def _has_one_label_head(config: dict[str, Any], tensors: dict[str, "LazyTensor"]) -> bool:

@@ -121,7 +121,8 @@ class _DownloadProgress(tqdm):
 
     def display(self, *_: Any, **__: Any) -> None:
         if self.total:
-            progress.report(f"downloading {self.desc}", self.n, self.total)
+            file_name = self.desc.rpartition("/")[2]
+            progress.report(f"downloading {file_name}", self.n, self.total)
 
 
 def invalid(path: Path, error: ValidationError) -> SetupError:

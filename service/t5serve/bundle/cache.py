@@ -21,8 +21,9 @@ log = logging.getLogger("t5serve")
 # Raise this when the exporter reads some checkpoint differently, so that cached bundles are made again.
 EXPORTER_REVISION = 2
 
-WEIGHT_SUFFIXES = {".safetensors", ".bin"}
-OTHER_SUFFIXES = {".json", ".model", ".spm", ".txt"}
+CHECKPOINT_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".spm", ".txt"}
+# A checkpoint's files other than its weights.
+SETTINGS_FILE = re.compile(r".*(config|token|vocab|merges|modules).*\.(json|txt)|.*\.(model|spm)")
 
 
 def find_bundle(source: Source, cache_dir: Path) -> Bundle:
@@ -131,16 +132,18 @@ def _local_checksums(source: Source) -> list[dict[str, str]]:
 
 
 def _folder_checksums(folder: Path, weights: Path | None = None) -> dict[str, str]:
-    """If one file of weights is named, the folder's other models are left unread: they can be huge."""
     checksums = {}
     for file in folder.iterdir():
-        if weights is None or weights.suffix == ".json":  # an index, whose shards all count
-            is_weights = file.suffix in WEIGHT_SUFFIXES
-        else:
-            is_weights = file == weights or file.stem == "adapter_model"
-        if (is_weights or file.suffix in OTHER_SUFFIXES) and file.is_file():
+        if _may_be_read(file, weights) and file.is_file():
             checksums[file.name] = checksum(file)
     return checksums
+
+
+def _may_be_read(file: Path, weights: Path | None) -> bool:
+    """Beside one named file of weights there can be other huge models, and files that change every day."""
+    if weights is None or weights.suffix == ".json":  # an index, whose shards all count
+        return file.suffix in CHECKPOINT_SUFFIXES
+    return file == weights or file.stem == "adapter_model" or bool(SETTINGS_FILE.fullmatch(file.name))
 
 
 def _base_of_adapter(folder: Path) -> list[Path]:

@@ -94,12 +94,11 @@ class SentenceModel(Frozen):
 
 
 class Classifier(Frozen):
-    """A cross-encoder's head: `activation(output(tanh(pooler(first row))))`.
+    """A cross-encoder's head: its logit is `output(tanh(pooler(first row)))`.
 
     Its tensors are `classifier.pooler.*` and `classifier.output.*` in modules.safetensors.
     """
 
-    activation: Literal["identity", "sigmoid"]  # what CrossEncoder applies by default
     max_length: int | None = None
 
 
