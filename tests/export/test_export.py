@@ -1,7 +1,8 @@
-"""`t5serve export`, the cache, and what either leaves on disk."""
+"""`t5serve export`, and what it leaves on disk."""
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,6 @@ import pytest
 import safetensors.torch
 import torch
 
-from t5serve.bundle.cache import cache_key
 from t5serve.bundle.folder import Bundle
 from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
@@ -21,8 +21,9 @@ from t5serve_export.checkpoint.tokenizer import load_reference_tokenizer
 from t5serve_export.checkpoint.weights import stack_weights
 from t5serve_export.verify.check import verify
 from t5serve_export.verify.reference import run_reference
-from tests.support.checkpoints import T5_SMALL, save_t5
-from tests.support.serving import T5SERVE, encode, live, refusal, wait_until
+from tests.support.checkpoints import save_bert
+from tests.support.reference import assert_close
+from tests.support.serving import T5SERVE, encode, in_process, live, refusal, wait_until
 
 
 def visible(folder):
@@ -59,23 +60,24 @@ def test_an_export_replaces_nothing_but_a_bundle(tiny_checkpoint, tmp_path):
     assert visible(tmp_path) == ["notes.txt"]
 
 
-def test_a_cached_model_starts_with_no_network_and_no_torch(bundle_of):
-    cache = bundle_of(T5_SMALL).parent
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
-    with live("--cache-dir", cache, env=environment) as server:
-        assert server.client.post("/encode", json={"text": "Hello"}).json()["model"] == T5_SMALL
-        imported = {line.rpartition("|")[2].strip() for line in server.log.read_text().splitlines()}
-    assert "onnxruntime" in imported
-    assert not imported & {"torch", "transformers", "huggingface_hub"}
+def test_a_full_disk_gets_one_line_and_leaves_nothing(tmp_path):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+
+    checkpoint = save_bert(tmp_path / "bert")  # its tokenizer fits, and its weights do not
+    (disk := tmp_path / "disk").mkdir()
+    assert "does not fit" in refusal("export", checkpoint, "--output", disk / "bundle", preexec_fn=limit_file_size)
+    assert visible(disk) == []
 
 
-def test_the_cache_key_follows_content_revision_and_options(tmp_path):
-    folder = save_t5(tmp_path / "model")
-    before = cache_key(Source(model=str(folder)))
-    assert cache_key(Source(model=f"{folder}/")) == before
-    save_t5(folder, seed=1)
-    sources = [Source(model=str(folder)), Source(), Source(revision="v2"), Source(precision="int8")]
-    assert len({before, *map(cache_key, sources)}) == 5
+def test_a_bundle_of_links_to_other_folders_loads(tiny_bundle, tiny, tmp_path):
+    """As in Hugging Face's cache, or a Kubernetes volume."""
+    (linked := tmp_path / "bundle").mkdir()
+    for index, file in enumerate(tiny_bundle.iterdir()):
+        (tmp_path / str(index)).mkdir()
+        (linked / file.name).symlink_to(shutil.copy(file, tmp_path / str(index) / "blob"))
+    with in_process(linked) as client:
+        assert_close(encode(client, text="Hello")[0]["encoding"], encode(tiny, text="Hello")[0]["encoding"], 0)
 
 
 def test_the_check_catches_a_bundle_that_differs_from_its_checkpoint(tiny_bundle, tiny_checkpoint, tmp_path):
@@ -111,8 +113,3 @@ def test_a_missing_or_unexpected_tensor_stops_the_export(tiny_checkpoint, tmp_pa
 def test_another_architecture_is_refused_by_name(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert f"'{model_type}'" in refusal("serve", tmp_path, "--port", 0, "--cache-dir", tmp_path / "cache")
-
-
-def test_an_unknown_model_is_refused_by_name(tmp_path):
-    assert "google-t5/t5-smal" in refusal("serve", "google-t5/t5-smal", "--port", 0, "--cache-dir", tmp_path)
-    assert visible(tmp_path) == []

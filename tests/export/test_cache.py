@@ -1,0 +1,82 @@
+"""The cache of bundles: when a model is exported again, and when an earlier bundle is used."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from t5serve.bundle import cache
+from t5serve.bundle.cache import cache_key, find_bundle
+from t5serve.bundle.source import ExportUnavailable, Source
+from t5serve.errors import SetupError
+from tests.support.checkpoints import save_t5
+from tests.support.serving import live
+
+RELEASED_BUNDLE = Path(__file__).parents[1] / "compatibility" / "bundles" / "t5"
+RELEASED_KEY = "my--model-3ee28e8e4898997c"  # the first release's, for `small_folder` in int8
+
+
+@pytest.fixture
+def small_folder(tmp_path):
+    (folder := tmp_path / "my.model").mkdir()
+    (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    (folder / "model.safetensors").write_text("weights")
+    return folder
+
+
+def test_a_cached_model_starts_with_no_network_and_no_torch(tiny_bundle, tmp_path):
+    shutil.copytree(tiny_bundle, tmp_path / cache_key(Source(model="someone/t5")))
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
+    with live("someone/t5", "--cache-dir", tmp_path, env=environment) as server:
+        assert server.client.post("/encode", json={"text": "Hello"}).status_code == 200
+        imported = {line.rpartition("|")[2].strip() for line in server.log.read_text().splitlines()}
+    assert "onnxruntime" in imported
+    assert not imported & {"torch", "transformers", "huggingface_hub"}
+
+
+def test_the_key_follows_content_options_and_the_exporters_revision(tmp_path, monkeypatch):
+    folder = save_t5(tmp_path / "model")
+    keys = [cache_key(Source(model=str(folder)))]
+    assert cache_key(Source(model=f"{folder}/")) == keys[0]
+    save_t5(folder, seed=1)
+    keys += map(cache_key, [Source(model=str(folder)), Source(), Source(revision="v2"), Source(precision="int8")])
+    monkeypatch.setattr(cache, "EXPORTER_REVISION", cache.EXPORTER_REVISION + 1)
+    keys.append(cache_key(Source()))
+    assert len(set(keys)) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("t5.gguf", True),
+        ("spiece.model", True),
+        ("lora/adapter_model.safetensors", True),
+        ("clip_l.safetensors", False),
+        ("prompts.txt", False),
+    ],
+)
+def test_a_single_files_key_follows_only_what_the_export_may_read(tmp_path, name, counts):
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "t5.gguf").write_text("before")
+    source = Source(model=str(tmp_path / "t5.gguf"), adapter=str(tmp_path / "lora"))
+    before = cache_key(source)
+    (tmp_path / name).write_text("after")
+    assert (cache_key(source) != before) == counts
+
+
+def test_a_released_bundle_is_used_only_where_no_export_is_possible(small_folder, tmp_path, monkeypatch):
+    released = shutil.copytree(RELEASED_BUNDLE, tmp_path / "cache" / RELEASED_KEY)
+    source = Source(model=str(small_folder), precision="int8")
+    with pytest.raises(SetupError, match="'gpt2'"):
+        find_bundle(source, released.parent)
+
+    monkeypatch.setattr(cache, "find_spec", lambda name: None)  # as in an image with no torch
+    assert find_bundle(source, released.parent).folder == released
+    with pytest.raises(ExportUnavailable, match="needs torch"):
+        find_bundle(Source(model=str(small_folder)), released.parent)
+
+
+def test_an_option_that_contradicts_a_bundle_is_refused(tiny_bundle, tmp_path):
+    with pytest.raises(SetupError, match="exported without --adapter"):
+        find_bundle(Source(model=str(tiny_bundle), adapter="someone/lora"), tmp_path)

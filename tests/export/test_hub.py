@@ -1,0 +1,113 @@
+"""Models on the Hugging Face Hub, here a stand-in that serves folders."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from t5serve.bundle.folder import Bundle
+from t5serve_export import progress
+from tests.export.comparing import opened
+from tests.export.test_gguf import FILE as GGUF_FILE
+from tests.support.serving import refusal, run
+
+COMMIT = "c0ffee00" * 5
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        status, headers, body = self.look_up(self.path.partition("?")[0])
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        return body
+
+    def look_up(self, path):
+        match = re.fullmatch(r"(?:/api/models)?/(?P<model>[^/]+/[^/]+)(?:/resolve/\w+/(?P<file>.+)|/.*)?", path)
+        if match is None or not (folder := self.server.root / match["model"]).is_dir():
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if match["file"] is None:
+            files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*") if file.is_file()]
+            return 200, {}, json.dumps({"id": match["model"], "sha": COMMIT, "siblings": files}).encode()
+        if match["model"].startswith("gated/"):
+            return 403, {"X-Error-Code": "GatedRepo"}, b""
+        self.server.downloads.add(match["file"])
+        content = (folder / match["file"]).read_bytes()
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}, content
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Both this process and its children use it, with an empty cache."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.root, server.downloads = tmp_path / "hub", set()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "downloads"))
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_filename_downloads_that_file_alone_and_shows_progress(hub, monkeypatch, capsys):
+    (folder := hub.root / "someone/t5-gguf").mkdir(parents=True)
+    for name in ("t5-Q4.gguf", "t5-Q8.gguf"):
+        shutil.copy(GGUF_FILE, folder / name)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    with progress.step("Opening"):
+        assert opened("someone/t5-gguf", filename="t5-Q4.gguf").revision == COMMIT
+    assert hub.downloads == {"t5-Q4.gguf"}
+    assert "Opening: downloading t5-Q4.gguf, 100%" in capsys.readouterr().err
+
+
+def test_a_downloaded_model_is_exported_offline(hub, tiny_checkpoint, tmp_path):
+    shutil.copytree(tiny_checkpoint, hub.root / "someone/t5")
+    opened("someone/t5")
+    shutil.rmtree(hub.root)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = run("export", "someone/t5", "--output", tmp_path / "bundle", env=offline)
+    assert result.returncode == 0, result.stderr
+    assert Bundle.open(tmp_path / "bundle").manifest.revision == COMMIT
+    assert "not in Hugging Face's cache" in refusal("export", "someone/other", "-o", tmp_path / "other", env=offline)
+
+
+def test_a_gated_model_says_to_accept_its_terms(hub, tiny_checkpoint, tmp_path):
+    shutil.copytree(tiny_checkpoint, hub.root / "gated/t5")
+    assert "Accept its terms" in refusal("export", "gated/t5", "--output", tmp_path / "bundle")
+
+
+@pytest.mark.parametrize("name", ["someone/t5-smal", "models/t5xxl_fp16.safetensors", "/no/such/folder"])
+def test_an_unknown_model_is_refused_by_name(hub, tmp_path, name):
+    message = refusal("serve", name, "--port", 0, "--cache-dir", tmp_path / "cache")
+    assert f"'{name}' is not a file, a folder or a model" in message
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize(("name", "pool_prompt"), [("hkunlp/instructor-base", False), ("someone/instructor", True)])
+def test_instructor_leaves_the_prompt_out_by_its_name(hub, tiny_checkpoint, name, pool_prompt):
+    folder = shutil.copytree(tiny_checkpoint, hub.root / name)
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in paths.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
+    assert opened(name).sentence.model.pool_prompt == pool_prompt

@@ -1,0 +1,143 @@
+"""An entry of a config, or a tokenizer's setting, that changes the reference's result is honoured or refused."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import sentencepiece
+import tokenizers
+import transformers as hf
+from hypothesis import given, settings
+
+from t5serve.bundle.manifest import Classifier
+from t5serve_export.checkpoint.tokenizer import load_reference_tokenizer
+from tests.export.comparing import assert_read_as, assert_serves, edit_json, opened, refusal_of
+from tests.support.checkpoints import prose, save_bert, save_codet5, save_cross_encoder, save_t5, save_umt5
+from tests.support.texts import TEXTS
+
+
+@pytest.fixture
+def folder(tiny_checkpoint, tmp_path):
+    return shutil.copytree(tiny_checkpoint, tmp_path / "copy")
+
+
+def test_is_gated_act_and_dense_act_fn_override_feed_forward_proj(bundle_of, folder):
+    edit_json(folder / "config.json", feed_forward_proj="relu", is_gated_act=True, dense_act_fn="silu")
+    model = hf.T5EncoderModel.from_pretrained(folder)
+    assert (model.config.is_gated_act, model.config.dense_act_fn) == (True, "silu")
+    assert_serves(bundle_of(folder), model)
+
+
+def test_the_only_embedding_table_may_be_the_decoders(folder):
+    """As in MADLAD-400."""
+    model = hf.T5ForConditionalGeneration.from_pretrained(folder)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    assert_read_as(opened(folder, decoder=True), model)
+
+
+def test_a_config_with_no_model_type(folder):
+    edit_json(folder / "config.json", model_type=None, architectures=["T5WithLMHeadModel"])
+    checkpoint = opened(folder)
+    assert checkpoint.architecture.family == "t5"
+    assert isinstance(load_reference_tokenizer(checkpoint), hf.T5Tokenizer)
+    edit_json(folder / "config.json", architectures=None)
+    assert "has no model_type" in refusal_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "entry", "value"),
+    [
+        ("config.json", "auto_map", {"AutoModel": "modeling.Model"}),
+        ("config.json", "quantization_config", {"quant_method": "bitsandbytes"}),
+        ("config.json", "is_decoder", True),
+        ("config.json", "d_kv", "eight"),
+        ("tokenizer_config.json", "auto_map", {"AutoTokenizer": ["own.Tokenizer", None]}),
+        ("tokenizer_config.json", "split_special_tokens", True),
+    ],
+)
+def test_an_entry_that_cannot_be_honoured_is_refused_by_name(folder, file, entry, value):
+    edit_json(folder / file, **{entry: value})
+    assert entry in refusal_of(folder)
+
+
+def test_a_tokenizer_for_a_larger_model_is_refused(tiny_checkpoint, tmp_path):
+    small = save_t5(tmp_path, vocab_size=100)
+    assert "embeddings for 100" in refusal_of(small, tokenizer=tiny_checkpoint)
+
+
+def test_ankhs_residues_gain_no_leading_unknown_token(folder):
+    """Its vocabulary has no mark for a word's start, which transformers' T5Tokenizer would put first."""
+    pieces = [(piece, 0.0) for piece in ["<pad>", "</s>", "<unk>", "A", "K", "M", "T"]]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 2))
+    backend.add_special_tokens(["<pad>", "</s>", "<unk>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "spiece.model").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "T5Tokenizer", "extra_ids": 0}))
+    assert load_reference_tokenizer(opened(folder))("MKTA").input_ids == [5, 4, 6, 3, 1]
+
+
+def test_codet5s_special_tokens_may_be_dicts(tmp_path):
+    folder = save_codet5(tmp_path)
+    expected = hf.AutoTokenizer.from_pretrained(folder)("the cat").input_ids
+    flags = {"single_word": False, "lstrip": True, "rstrip": False, "normalized": True}
+    edit_json(folder / "tokenizer_config.json", eos_token={"content": "</s>", **flags})
+    edit_json(folder / "special_tokens_map.json", additional_special_tokens=[{"content": "<extra_id_0>", **flags}])
+    tokenizer = load_reference_tokenizer(opened(folder))
+    sentinel = tokenizer.convert_tokens_to_ids("<extra_id_0>")
+    assert tokenizer("the cat <extra_id_0>").input_ids == [*expected[:-1], sentinel, expected[-1]]
+
+
+def test_wans_umt5_keeps_its_own_unknown_id_and_its_bytes(tmp_path):
+    """Its tokenizer's config names T5Tokenizer, which takes id 2 for the unknown token."""
+    folder = save_umt5(tmp_path)
+    as_saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    as_saved.no_truncation()
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="T5Tokenizer", extra_ids=0)
+    tokenizer = load_reference_tokenizer(opened(folder))
+    assert tokenizer.unk_token_id == 3
+    assert tokenizer("the 世 cat").input_ids == as_saved.encode("the 世 cat").ids
+
+
+def test_a_umt5_with_only_spiece_model_gives_sentencepieces_ids(tmp_path):
+    folder = save_umt5(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    tokenizer = load_reference_tokenizer(opened(folder))
+    pieces = sentencepiece.SentencePieceProcessor(str(folder / "spiece.model"))
+
+    @settings(max_examples=200, derandomize=True, deadline=None)
+    @given(TEXTS.filter(lambda text: "<" not in text and "▁" not in text))  # SentencePiece reads no special token
+    def same_ids(text):
+        assert tokenizer(text).input_ids == pieces.encode(text, add_eos=True)
+
+    same_ids()
+    assert tokenizer(prose(50)).input_ids == pieces.encode(prose(50), add_eos=True)
+
+
+def test_a_cross_encoder_keeps_its_head_and_its_length_limit(tmp_path):
+    assert opened(save_cross_encoder(tmp_path)).classifier == Classifier(max_length=128)
+    edit_json(tmp_path / "tokenizer_config.json", model_max_length=40)
+    assert opened(tmp_path).classifier == Classifier(max_length=40)
+
+
+def test_another_head_is_named_as_left_out(tmp_path, capsys):
+    assert opened(save_cross_encoder(tmp_path / "three", num_labels=3)).classifier is None
+    assert "without the head that classifier." in capsys.readouterr().err
+    assert opened(save_bert(tmp_path / "plain")).classifier is None
+    assert "head" not in capsys.readouterr().err
+
+
+def test_bert_with_another_kind_of_positions_is_refused(tmp_path):
+    edit_json(save_bert(tmp_path) / "config.json", position_embedding_type="relative_key")
+    assert "position_embedding_type" in refusal_of(tmp_path)
+
+
+def test_settings_for_generation_are_applied_or_named(folder, capsys):
+    edit_json(folder / "generation_config.json", num_beams=4, suppress_tokens=[7], eos_token_id=[1, 9])
+    decoding = opened(folder, decoder=True).decoding
+    assert (decoding.banned_ids, decoding.end_ids) == ([7], [1, 9])
+    assert "num_beams" in capsys.readouterr().err

@@ -1,0 +1,143 @@
+"""One safetensors file with no config, in the forms that ComfyUI keeps."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import sentencepiece
+import torch
+import transformers as hf
+
+from tests.export.comparing import TEXTS, assert_read_as, assert_serves, opened, refusal_of
+from tests.support.checkpoints import GATED, SIZES, seeded, train_spiece
+from tests.support.serving import refusal
+
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture
+def model():
+    return seeded(hf.T5EncoderModel, hf.T5Config(**GATED))
+
+
+def save(path, tensors):
+    safetensors.torch.save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
+    return path
+
+
+def as_bytes(content):
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def round_to(model, dtype):
+    """The tensors for a file. The model is left with the same values."""
+    tensors = {name: tensor.to(dtype) for name, tensor in model.state_dict().items()}
+    model.load_state_dict(tensors)
+    return tensors
+
+
+def scale_to_fp8(model, scale_name):
+    """The tensors for a file. The model is left with the dequantized weights."""
+    tensors = model.state_dict()
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            scale = layer.weight.abs().max() / torch.finfo(FP8).max
+            tensors[f"{name}.weight"] = (layer.weight / scale).to(FP8)
+            tensors[f"{name}.{scale_name}"] = scale
+            layer.weight.copy_(tensors[f"{name}.weight"].float() * scale)
+    return tensors
+
+
+def test_an_fp16_file_is_served_and_the_assumptions_are_printed(bundle_of, model, tiny_checkpoint, tmp_path, capsys):
+    file = save(tmp_path / "t5xxl_fp16.safetensors", round_to(model, torch.float16))
+    opened(file, tokenizer=tiny_checkpoint)
+    assert "feed_forward_proj=gated-gelu" in capsys.readouterr().err
+    results = assert_serves(bundle_of(file, tokenizer=str(tiny_checkpoint)), model)
+    expected_ids = hf.AutoTokenizer.from_pretrained(tiny_checkpoint)(TEXTS).input_ids
+    assert [result["input_ids"] for result in results] == expected_ids
+
+
+def test_a_scaled_umt5_is_served_with_the_tokenizer_that_it_holds(bundle_of, tmp_path):
+    model = seeded(hf.UMT5EncoderModel, hf.UMT5Config(**GATED))
+    train_spiece(tmp_path / "pieces", vocab_size=320, byte_fallback=True, bos_id=2, unk_id=3)
+    spiece = (tmp_path / "pieces" / "spiece.model").read_bytes()
+    extras = {"scaled_fp8": torch.empty(0, dtype=FP8), "spiece_model": as_bytes(spiece)}
+    file = save(tmp_path / "umt5_xxl_fp8_e4m3fn_scaled.safetensors", scale_to_fp8(model, "scale_weight") | extras)
+    results = assert_serves(bundle_of(file), model)
+    expected_ids = sentencepiece.SentencePieceProcessor(model_proto=spiece).encode(TEXTS, add_eos=True)
+    assert [result["input_ids"] for result in results] == expected_ids
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, torch.float8_e5m2], ids=str)
+def test_other_float_types(model, tiny_checkpoint, tmp_path, dtype):
+    file = save(tmp_path / "t5.safetensors", round_to(model, dtype))
+    assert_read_as(opened(file, tokenizer=tiny_checkpoint), model)
+
+
+def test_comfyuis_later_names_for_scales(model, tiny_checkpoint, tmp_path):
+    layer = "encoder.block.0.layer.0.SelfAttention.q"
+    tensors = scale_to_fp8(model, "weight_scale") | {f"{layer}.input_scale": torch.tensor(3.0)}
+    tensors[f"{layer}.comfy_quant"] = as_bytes(json.dumps({"format": "float8_e4m3fn"}).encode())
+    assert_read_as(opened(save(tmp_path / "fp8.safetensors", tensors), tokenizer=tiny_checkpoint), model)
+
+    tensors[f"{layer}.comfy_quant"] = as_bytes(json.dumps({"format": "nvfp4"}).encode())
+    assert "nvfp4" in refusal_of(save(tmp_path / "fp4.safetensors", tensors), tokenizer=tiny_checkpoint)
+
+
+def test_the_t5_in_a_file_with_a_whole_pipeline(model, tiny_checkpoint, tmp_path):
+    tensors = {f"text_encoders.t5xxl.transformer.{name}": tensor for name, tensor in model.state_dict().items()}
+    tensors["vae.encoder.conv_in.weight"] = torch.ones(2)
+    assert_read_as(opened(save(tmp_path / "flux.safetensors", tensors), tokenizer=tiny_checkpoint), model)
+
+
+def test_a_file_with_no_gate_is_a_t5_1_0_and_can_have_a_decoder(tiny_checkpoint, tmp_path):
+    model = seeded(hf.T5ForConditionalGeneration, hf.T5Config(**SIZES, decoder_start_token_id=0))
+    save(tmp_path / "t5.safetensors", model.state_dict())
+    assert_read_as(opened(tmp_path, filename="t5.safetensors", tokenizer=tiny_checkpoint, decoder=True), model)
+
+
+def test_a_file_needs_a_tokenizer_and_a_folder_needs_a_filename(model, tmp_path):
+    file = save(tmp_path / "t5xxl.safetensors", model.state_dict())
+    assert "--tokenizer" in refusal_of(file)
+    assert "t5xxl.safetensors, name it with --filename" in refusal_of(tmp_path)
+    assert "has no t5xl.safetensors" in refusal_of(tmp_path, filename="t5xl.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda name: name.replace("encoder.", "decoder."), "holds only a decoder"),
+        (lambda name: name.replace("encoder.block", "text_model.layers"), "is not a T5 encoder"),
+        (lambda name: name.replace("final_layer_norm", "last_norm"), "encoder.last_norm.weight"),
+    ],
+)
+def test_a_file_that_is_no_t5_encoder_is_refused(model, tiny_checkpoint, tmp_path, change, cause):
+    tensors = {change(name): tensor for name, tensor in model.state_dict().items()}
+    assert cause in refusal_of(save(tmp_path / "other.safetensors", tensors), tokenizer=tiny_checkpoint)
+
+
+def test_integer_weights_are_refused(model, tiny_checkpoint, tmp_path):
+    tensors = model.state_dict() | {"encoder.block.1.layer.1.DenseReluDense.wo.weight": torch.ones(32, 48).char()}
+    assert "integers" in refusal_of(save(tmp_path / "int8.safetensors", tensors), tokenizer=tiny_checkpoint)
+
+
+def test_a_truncated_file_gets_one_line_and_leaves_nothing(tiny_checkpoint, tmp_path):
+    file = tmp_path / "cut.safetensors"
+    file.write_bytes((tiny_checkpoint / "model.safetensors").read_bytes()[:-100])
+    assert "cut short" in refusal("export", file, "--tokenizer", tiny_checkpoint, "--output", tmp_path / "bundle")
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_variant_is_read_if_it_is_named_or_alone(model, tiny_checkpoint, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "variants")
+    model.bfloat16().save_pretrained(folder, variant="bf16", max_shard_size="20KB")
+    model.float()
+    assert_read_as(opened(folder, filename="model.safetensors.index.bf16.json"), model)
+    assert opened(folder).weight_files == [folder / "model.safetensors"]
+
+    (folder / "model.safetensors").unlink()
+    assert_read_as(opened(folder), model)
+    model.save_pretrained(folder, variant="ema")
+    assert "several variants" in refusal_of(folder)
+    assert_read_as(opened(folder / "model.ema.safetensors"), model)
