@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tomllib
@@ -23,7 +22,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from t5serve.settings import ExportSettings, Settings
-from tests.support.serving import encode, error_of, live, wait_until
+from tests.support.serving import encode, error_of, free_port, live, wait_until
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -39,11 +38,6 @@ def output_of(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, **options)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout.strip()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_the_manual_lists_every_option():

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -8,15 +9,19 @@ from tests.support.serving import encode, error_of, in_process, live, metric, wa
 
 
 def test_metrics_count_requests_batches_and_padding_under_bounded_labels(tiny_bundle):
-    with in_process(tiny_bundle) as client:
+    def padding(session):
+        return replace(session, tuning=replace(session.tuning, pads=True))
+
+    with in_process(tiny_bundle, padding) as client:
         encode(client, input_ids=[[5] * 10, [5] * 30])
-        for path in ("/private-1", "/private-2", "/bias?private=3"):
+        for path in ("/private-1", "/private-2", "/bias?private=3", "/static/icon.svg"):
             client.get(path)
         text = client.get("/metrics").text
     expected = {
         'requests_total{route="/encode",status="200"}': 1,
         'requests_total{route="other",status="404"}': 2,
         'requests_total{route="/bias",status="422"}': 1,
+        'requests_total{route="/static",status="200"}': 1,
         'request_seconds_count{route="/encode"}': 1,
         "queue_wait_seconds_count": 1,
         "queue_tokens": 0,

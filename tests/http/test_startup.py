@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import socket
+import subprocess
 
 import onnxruntime
 import pytest
 
 from t5serve.runtime.device import usable_cpus
 from t5serve.settings import Settings
-from tests.support.serving import live, refusal
+from tests.support.serving import T5SERVE, encode, free_port, live, metric, refusal
 
 
 def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset(tiny_bundle):
@@ -40,6 +41,36 @@ def test_a_port_in_use(tiny_bundle):
         assert f"port {port}: Address already in use" in refusal("serve", tiny_bundle, "--port", port)
 
 
+def test_a_server_that_is_still_loading_keeps_its_port(tiny_bundle, tmp_path):
+    bundle = shutil.copytree(tiny_bundle, tmp_path / "bundle")
+    manifest = bundle / "t5serve.json"
+    manifest.unlink()
+    os.mkfifo(manifest)  # holds the first server in the middle of its loading
+    port = free_port()
+    with subprocess.Popen([*T5SERVE, "serve", bundle, "--port", str(port)]) as first, manifest.open("wb"):
+        try:
+            assert "Address already in use" in refusal("serve", tiny_bundle, "--port", port)
+        finally:
+            first.terminate()
+
+
+def test_a_server_can_start_on_the_port_that_another_has_just_left(tiny_bundle):
+    port = free_port()
+    for _ in range(2):
+        with live(tiny_bundle, "--port", port) as server:
+            # The side that closes first keeps the port in TIME_WAIT.
+            assert server.client.get("/health", headers={"Connection": "close"}).status_code == 200
+
+
+def test_max_batch_tokens_bounds_the_batches(tiny_bundle):
+    with live(tiny_bundle, "--max-batch-tokens", 100) as server:
+        assert server.client.get("/info").json()["max_batch_tokens"] == 100
+        encode(server.client, input_ids=[[5] * 30] * 12, pooling="mean")
+        num_batches = metric(server.client, "t5serve_batch_size_count")
+        assert num_batches >= 4
+        assert metric(server.client, 't5serve_batch_size_bucket{le="4.0"}') == num_batches
+
+
 @pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="CUDA may work here")
 def test_cuda_without_a_gpu(tiny_bundle):
     assert "no CUDA provider" in refusal("serve", tiny_bundle, "--device", "cuda", "--port", 0)
@@ -55,11 +86,18 @@ def flip_a_byte(path):
     path.write_bytes(content)
 
 
+def triple_the_attention_scale(path):
+    entries = json.loads(path.read_text())
+    entries["architecture"]["attention_scale"] = 3.0
+    path.write_text(json.dumps(entries))
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
         ("encoder.weights", flip_a_byte, "encoder.weights does not match its checksum"),
         ("tokenizer.json", os.remove, "tokenizer.json is missing"),
+        ("t5serve.json", triple_the_attention_scale, "t5serve.json does not match its checksum"),
         ("t5serve.json", os.remove, "t5serve.json is missing"),
         ("t5serve.json", lambda path: os.truncate(path, 50), "t5serve.json is not valid"),
         ("t5serve.json", lambda path: path.write_text(json.dumps({"format_version": 99})), "Upgrade t5serve"),

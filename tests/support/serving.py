@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,11 @@ def refusal(*arguments, **options):
     return message
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -61,9 +67,9 @@ class Live:
 
 
 @contextmanager
-def live(*arguments, **options):
+def live(*arguments, program=T5SERVE, **options):
     """`t5serve serve` on a free port, in a process of its own."""
-    command = [*T5SERVE, "serve", "--port", "0", *map(str, arguments)]
+    command = [*program, "serve", "--port", "0", *map(str, arguments)]
     with (
         tempfile.NamedTemporaryFile() as output,
         subprocess.Popen(command, stdout=output, stderr=output, **options) as process,
@@ -97,12 +103,16 @@ class _Blocking(httpx.BaseTransport):
         return self._portal.call(send)
 
 
-@contextmanager
-def in_process(folder, wrap_session=lambda session: session, api_key=None, **limits):
+def engine_of(folder, wrap_session=lambda session: session, **limits):
     bundle = Bundle.open(folder)
     session = wrap_session(open_session(bundle, DeviceOptions(device="cpu")))
+    return Engine(bundle, session, Limits(**limits))
+
+
+@contextmanager
+def in_process(folder, wrap_session=lambda session: session, api_key=None, **limits):
     with (
-        Engine(bundle, session, Limits(**limits)) as engine,
+        engine_of(folder, wrap_session, **limits) as engine,
         start_blocking_portal() as portal,
         httpx.Client(transport=_Blocking(create_app(engine, api_key), portal), base_url="http://test") as client,
     ):

@@ -14,7 +14,8 @@ from t5serve.errors import Remedy, RequestError, brief, raise_limit
 
 # numpy makes one value of a reply, such as an attention weight, in the time of this many of the graph's operations.
 FLOPS_PER_HOST_VALUE = 400
-# A token's id and offsets, as arrays and then as text.
+# A token's id, offsets and segment: as arrays, and with its name and their text.
+ARRAY_BYTES_PER_TOKEN = 32
 BYTES_PER_TOKEN = 80
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -65,7 +66,7 @@ class Allowance:
         self._form = form
         self._lease = lease
         self._label_bytes = 0
-        self.writing_size = 0  # about how many values the caller will have to turn into text
+        self.writing_size = 0  # about how many numbers' worth of work it is to write the reply
 
     def on_abandon(self, cancel: Callable[[], object]) -> None:
         if self._lease is not None:
@@ -83,8 +84,8 @@ class Allowance:
                 "which is all that its form has room for."
             )
             raise RequestError("response_too_large", cause, "send fewer or shorter texts")
-        self.take(num_tokens * BYTES_PER_TOKEN)
-        self.writing_size += 4 * num_tokens
+        self.take(num_tokens * ARRAY_BYTES_PER_TOKEN + num_bytes_as_text)
+        self.writing_size += num_bytes_as_text // 2
 
     def take_tensors(self, num_values: int, dtype: str, remedies: Sequence[str | Remedy]) -> None:
         num_bytes = num_values * (self._form.bytes_per_value or DTYPE_BYTES[dtype])

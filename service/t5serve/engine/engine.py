@@ -1,6 +1,6 @@
 """The engine's front. HTTP, `Model` and the file job are three thin callers of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self
@@ -25,6 +25,8 @@ from t5serve.runtime.session import Session
 
 # The KV caches of one request's sequences take up to this much at a time, and later sequences wait for room.
 MAX_HELD_BYTES = 2**28
+# Prose has about 4, so the work that is guessed from a request's characters is too low, if anything.
+MOST_CHARACTERS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -75,22 +77,16 @@ class Engine:
     def alive(self) -> bool:
         return self._queue.alive
 
-    def check_room(self) -> None:
-        """Lets the caller of a large request learn that the queue is full, before anything is spent on it."""
-        self._queue.check_room("bulk")
-
     def encode(self, request: EncodeRequest, allowance: Allowance | None = None) -> Pending[EncodeResult]:
-        allowance = allowance or self._unmetered()
-        return self._submit(plan_encode(self._model, request, allowance), allowance)
+        return self._submit(partial(plan_encode, self._model, request), request.reading_size(), allowance)
 
     def decode(self, request: DecodeRequest, allowance: Allowance | None = None) -> Pending[DecodeResult]:
-        allowance = allowance or self._unmetered()
-        return self._submit(plan_decode(self._model, request, allowance), allowance)
+        return self._submit(partial(plan_decode, self._model, request), request.reading_size(), allowance)
 
     def rerank(self, request: RerankRequest, allowance: Allowance | None = None) -> Pending[RerankResult]:
         """The results are in the documents' order, not yet by score."""
-        allowance = allowance or self._unmetered()
-        return self._submit(plan_rerank(self._model, request, self._mono_t5, allowance), allowance)
+        plan = partial(plan_rerank, self._model, request, self._mono_t5)
+        return self._submit(plan, request.reading_size(), allowance)
 
     def bias(self, request: BiasRequest, allowance: Allowance | None = None) -> BiasResult:
         """Its matrices are read-only views."""
@@ -108,7 +104,13 @@ class Engine:
             allowance.take(len(ids) * BYTES_PER_TOKEN)
             yield tokenizer.describe(tokenizer.whole(encoding, ids))
 
-    def _submit(self, tasks: Sequence[Task[Result]], allowance: Allowance) -> Pending[Result]:
+    def _submit(
+        self, plan: Callable[[Allowance], Sequence[Task[Result]]], num_characters: int, allowance: Allowance | None
+    ) -> Pending[Result]:
+        """`plan` tokenizes and checks the request. A full queue refuses it before that work is spent."""
+        allowance = allowance or self._unmetered()
+        self._queue.check_room(num_characters // MOST_CHARACTERS_PER_TOKEN)
+        tasks = plan(allowance)
         held_bytes = [task.held_bytes for task in tasks]
         max_held_bytes = min(MAX_HELD_BYTES, -(-self.limits.max_inflight_bytes // 2))
         allowance.take(min(sum(held_bytes), max_held_bytes + max(held_bytes)))

@@ -1,5 +1,6 @@
 """What can be asked of the engine. These models check what needs no model to check, and document the API."""
 
+from collections.abc import Sequence, Sized
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -161,7 +162,7 @@ class EncodeRequest(SharedOptions, _TextOrIds):
     def reading_size(self) -> int:
         added_to_each = len(self.prompt or "") + (self.pad_to or 0)
         if self.input_ids is not None:
-            return sum(CHARACTERS_PER_INPUT + added_to_each + len(ids) for ids in as_id_lists(self.input_ids))
+            return _size_of_inputs(as_id_lists(self.input_ids), added_to_each)
         return _size_of_texts(self.text or "", added_to_each) + CHARACTERS_PER_INPUT * _count_numbers(self.spans)
 
 
@@ -223,7 +224,11 @@ def as_id_lists(ids: list[Any]) -> list[list[int]]:
 
 
 def _size_of_texts(texts: str | list[str], added_to_each: int = 0) -> int:
-    return sum(CHARACTERS_PER_INPUT + added_to_each + len(text) for text in as_list(texts))
+    return _size_of_inputs(as_list(texts), added_to_each)
+
+
+def _size_of_inputs(inputs: Sequence[Sized], added_to_each: int) -> int:
+    return len(inputs) * (CHARACTERS_PER_INPUT + added_to_each) + sum(map(len, inputs))
 
 
 def select(indices: list[int] | None, count: int, param: str) -> list[int]:

@@ -11,10 +11,9 @@ from pydantic import BaseModel
 from t5serve.engine.cost import Allowance, ReplyForm
 from t5serve.engine.engine import Engine, Pending
 from t5serve.http.errors import Wording
-from t5serve.http.headers import parse_media_type
 from t5serve.http.middleware.exchange import Exchange
 from t5serve.http.reading import parse_body, read_body
-from t5serve.http.waiting import INLINE_SIZE, Caller
+from t5serve.http.waiting import Caller
 
 
 class Sized(Protocol):
@@ -43,17 +42,14 @@ async def answer(
 ) -> Response:
     exchange: Exchange = request.state.exchange
     body = await read_body(request, engine.limits.max_body_bytes)
-    if len(body) >= INLINE_SIZE:
-        engine.check_room()
-    media_type = parse_media_type(request.headers.get("content-type", ""))
-
     with Caller(request.receive) as caller:
-        call = translate(await caller.run(len(body), partial(parse_body, kind, body, media_type)))
-        request.state.wording = Wording(frozenset(kind.model_fields), call.params, call.offers_binary)
-        allowance = Allowance(engine.limits, call.form, exchange.lease)
+        # Parse.
+        call = translate(await caller.convert(len(body.content), partial(parse_body, kind, body)))
+        request.state.wording = Wording(kind.model_fields, call.params, call.offers_binary)
 
         # Tokenize, and queue.
-        pending = await caller.run(call.request.reading_size(), partial(call.submit, call.request, allowance))
+        allowance = Allowance(engine.limits, call.form, exchange.lease)
+        pending = await caller.tokenize(call.request.reading_size(), partial(call.submit, call.request, allowance))
         exchange.num_tokens = pending.num_tokens
         exchange.lap("read", pending.job.queued_at)
 
@@ -64,4 +60,4 @@ async def answer(
         engine.metrics.queue_wait.observe(exchange.stages["queue"])
 
         # Shape the reply.
-        return await caller.run(allowance.writing_size, partial(call.write, pending))
+        return await caller.convert(allowance.writing_size, partial(call.write, pending))

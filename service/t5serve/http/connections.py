@@ -29,7 +29,6 @@ class WatchedConnection(H11Protocol):
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         self._stalled_seconds = 0.0
         self._unsent_bytes = 0
-        self._is_stopping = False
         self._timer = self.loop.call_later(TICK_SECONDS, self._tick)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -48,7 +47,6 @@ class WatchedConnection(H11Protocol):
     def shutdown(self) -> None:
         """uvicorn would close a connection whose request it has not read yet."""
         self.retire(within=0)
-        self._is_stopping = True
 
     def _unsupported_upgrade_warning(self) -> None:
         """To ignore an offer of an upgrade is as HTTP means it."""
@@ -76,7 +74,7 @@ class WatchedConnection(H11Protocol):
         if self._has_request():
             is_body_due = self.cycle.more_body and not self.flow.read_paused
             return STALL_SECONDS if is_body_due else None
-        if self._is_stopping:
+        if self.server_state.lame_duck:
             return LAST_CALL_SECONDS
         is_kept_alive = self.timeout_keep_alive_task is not None  # uvicorn's own timer runs
         return None if is_kept_alive else STALL_SECONDS
@@ -91,6 +89,7 @@ class DrainingServer(uvicorn.Server):
             ws="none",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             proxy_headers=False,
+            server_header=False,
             log_config=None,
             access_log=False,
         )
@@ -104,6 +103,7 @@ class DrainingServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Closing the port resets the connections that wait to be accepted, so those are let in first."""
         logging.getLogger("t5serve").info("Stopping")
+        self.server_state.lame_duck = True  # from here on, each new connection closes after one reply
         for _ in range(self.config.backlog):  # callers that keep coming must not keep the port open for ever
             await asyncio.sleep(0.001)
             waiting, _, _ = select.select(sockets or [], [], [], 0)

@@ -1,6 +1,6 @@
 """Every failure leaves in one shape, OpenAI's, worded for the route that gives it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 import orjson
@@ -35,7 +35,7 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 class Wording:
     """What a route's caller can do about an error. A route leaves it in `request.state.wording`."""
 
-    fields: frozenset[str] = frozenset()  # that the route takes
+    fields: Container[str] = ()  # that the route takes
     params: Mapping[str, str] = field(default_factory=dict)  # the route's names for the engine's fields
     offers_binary: bool = False  # and the caller has not asked for it
 

@@ -1,9 +1,9 @@
-"""Read Content-Type and Accept, with the standard library's parser of such headers."""
+"""Read Content-Type and Accept."""
 
-from contextlib import suppress
 from dataclasses import dataclass
-from email.message import Message
 from functools import lru_cache
+
+from werkzeug.http import parse_accept_header, parse_options_header
 
 JSON = "application/json"
 PLAIN_TEXT = "text/plain"
@@ -14,25 +14,19 @@ SAFETENSORS = "application/x-safetensors"
 class MediaType:
     name: str
     charset: str
-    quality: float
 
 
 @lru_cache(maxsize=64)
-def parse_media_type(header: str) -> MediaType:
-    message = Message()
-    message["content-type"] = header
-    quality = 1.0
-    with suppress(ValueError):
-        quality = float(str(message.get_param("q", "1")))
-    # Not get_content_type, which calls anything that it cannot read text/plain.
-    name = header.partition(";")[0].strip().lower()
-    return MediaType(name, str(message.get_param("charset") or "utf-8"), quality)
+def parse_media_type(content_type: str) -> MediaType:
+    name, parameters = parse_options_header(content_type)
+    return MediaType(name.lower(), parameters.get("charset") or "utf-8")
 
 
+@lru_cache(maxsize=64)
 def wants_binary(accept: str) -> bool:
     """Whether the Accept header names safetensors, and does not prefer JSON."""
     qualities = {}
-    for media_type in map(parse_media_type, accept.split(",")):
-        qualities[media_type.name] = media_type.quality
+    for media_type, quality in parse_accept_header(accept):
+        qualities[parse_media_type(media_type).name] = quality
     binary = qualities.get(SAFETENSORS, 0)
     return binary > 0 and binary >= qualities.get(JSON, 0)

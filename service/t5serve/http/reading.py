@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import orjson
@@ -14,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from t5serve.engine.validation import validate
 from t5serve.errors import RequestError, brief, raise_limit
-from t5serve.http.headers import PLAIN_TEXT, MediaType
+from t5serve.http.headers import PLAIN_TEXT, MediaType, parse_media_type
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -23,24 +24,34 @@ MAX_CONTAINERS = 250_000
 JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # Python decodes these too, but they are not character sets.
 NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined")
+# A body is held with what is parsed from it: strings of up to 4 bytes a character, and an object for each number.
+HELD_BYTES_PER_BYTE = 5
+HELD_BYTES_PER_COMMA = 40
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
+@dataclass(frozen=True)
+class RawBody:
+    content: bytearray
+    media_type: MediaType
+
+
+async def read_body(request: Request, max_bytes: int) -> RawBody:
     """Stops at the limit, whether or not the caller declared a length."""
     coding = request.headers.get("content-encoding", "")
     if coding.lower() not in ("", "identity"):
         cause = f"Content-Encoding {brief(coding)} is not supported."
         raise RequestError("invalid_body", cause, "send the body uncompressed, without that header")
     _check_size(int(request.headers.get("content-length", 0)), max_bytes)
+    lease = request.state.exchange.lease
     body = bytearray()
     try:
         async for chunk in request.stream():
             _check_size(len(body) + len(chunk), max_bytes)
-            request.state.exchange.lease.take(len(chunk))
+            lease.take(HELD_BYTES_PER_BYTE * len(chunk) + HELD_BYTES_PER_COMMA * chunk.count(b","))
             body += chunk
     except ClientDisconnect:
         raise RequestError("caller_left", "The connection closed before the body ended.") from None
-    return bytes(body)
+    return RawBody(body, parse_media_type(request.headers.get("content-type", "")))
 
 
 def _check_size(size: int, max_bytes: int) -> None:
@@ -49,11 +60,12 @@ def _check_size(size: int, max_bytes: int) -> None:
         raise RequestError("body_too_large", cause, "send it in several requests", raise_limit("max_body_bytes"))
 
 
-def parse_body(kind: type[Parsed], body: bytes, media_type: MediaType) -> Parsed:
+def parse_body(kind: type[Parsed], body: RawBody) -> Parsed:
     """`text/plain` is one text, on a route that has `text`. All else is JSON, since `curl -d` calls its JSON a form."""
+    media_type = body.media_type
     if media_type.name.startswith("multipart/"):
         raise RequestError("invalid_body", "A multipart body is not supported.", *_ways_to_send(kind))
-    text = _decode(body, media_type.charset)
+    text = _decode(body.content, media_type.charset[:40])
     if media_type.name == PLAIN_TEXT and "text" in kind.model_fields:
         _refuse_mislabelled_json(kind, text)
         return validate(kind, {"text": text})
@@ -71,13 +83,13 @@ def parse_query(kind: type[Parsed], query: QueryParams) -> Parsed:
     return validate(kind, fields)
 
 
-def _decode(body: bytes, charset: str) -> str:
+def _decode(body: bytearray, charset: str) -> str:
     try:
         if codecs.lookup(charset).name in NOT_CHARSETS:
             raise LookupError
         return body.decode(charset).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        cause = f"The body is not {charset[:40].upper()} (at byte {error.start})."
+        cause = f"The body is not {charset.upper()} (at byte {error.start})."
         raise RequestError("invalid_body", cause, "send it as UTF-8", "name its charset in Content-Type") from None
     except (LookupError, ValueError):
         cause = f"Content-Type names the charset {brief(charset)}, which is not supported."
@@ -132,9 +144,11 @@ def _check_containers(text: str) -> None:
     def count_brackets(source: str) -> int:
         return source.count("[") + source.count("{")
 
-    if count_brackets(text) <= MAX_CONTAINERS:
+    num_containers = count_brackets(text)
+    if num_containers <= MAX_CONTAINERS:
         return
-    num_containers = count_brackets(JSON_STRING.sub("", text))
+    for string in JSON_STRING.finditer(text):  # one by one: a single `sub` would hold the GIL to its end
+        num_containers -= count_brackets(string[0])
     if num_containers > MAX_CONTAINERS:
         cause = f"The body holds {num_containers} lists and objects, and the limit is {MAX_CONTAINERS}."
         raise RequestError("invalid_value", cause, "send several requests")

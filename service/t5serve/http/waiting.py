@@ -1,7 +1,7 @@
 """Wait for slow work without holding up the event loop, and no longer than the caller does."""
 
 import asyncio
-import math
+from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
@@ -12,13 +12,13 @@ from t5serve.errors import RequestError
 
 T = TypeVar("T")
 
-# Work on fewer characters or values than this takes about as long as handing it to a thread.
-INLINE_SIZE = 4096
-# Each thread takes work of up to 8 times the size that the one before it takes. So nothing waits behind work that
-# is far larger, and however many large bodies come, only a few are tokenized at once, which can take a thousand
-# times their size in memory.
-SIZE_STEP = 8
-_threads = [ThreadPoolExecutor(1, "bodies") for _ in range(5)]
+# Work is measured in characters to tokenize. Parsing a byte of JSON, or writing a number, is this much quicker.
+VALUES_PER_CHARACTER = 16
+# Work below the first size takes a millisecond or two, and is done on the event loop. Each size starts a class that
+# has one thread. So nothing waits behind work that is far larger, and however many large bodies come, only a few are
+# tokenized at once, which takes hundreds of times their size in memory.
+SIZE_CLASSES = (2**12, 2**15, 2**18, 2**21)
+_threads = [ThreadPoolExecutor(1, "bodies") for _ in SIZE_CLASSES]
 
 
 class Caller:
@@ -37,12 +37,15 @@ class Caller:
     def has_left(self) -> bool:
         return self._hang_up.done()
 
-    async def run(self, size: int, work: Callable[[], T]) -> T:
-        """`size` is how many characters or values the work goes through."""
-        if size < INLINE_SIZE:
+    async def tokenize(self, num_characters: int, work: Callable[[], T]) -> T:
+        size_class = bisect_right(SIZE_CLASSES, num_characters)
+        if size_class == 0:
             return work()
-        size_class = min(int(math.log(size / INLINE_SIZE, SIZE_STEP)), len(_threads) - 1)
-        return await self.wait(_threads[size_class].submit(work))
+        return await self.wait(_threads[size_class - 1].submit(work))
+
+    async def convert(self, num_values: int, work: Callable[[], T]) -> T:
+        """For parsing and writing."""
+        return await self.tokenize(num_values // VALUES_PER_CHARACTER, work)
 
     async def wait(self, future: Future[T]) -> T:
         result = asyncio.wrap_future(future)

@@ -1,7 +1,7 @@
 """Write a reply as JSON or safetensors. Tensors go straight to bytes, and never become Python lists."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from t5serve.engine.cost import ReplyForm
 from t5serve.http.headers import JSON, SAFETENSORS
 from t5serve.http.waiting import Caller
 from t5serve.results import Tensor
+
+Piece = bytes | memoryview
 
 AS_JSON = ReplyForm(bytes_per_value=16)  # a number's digits, and the tensor that it is written from
 AS_SAFETENSORS = ReplyForm(max_label_bytes=100_000_000)  # the library reads no longer header
@@ -26,33 +28,36 @@ TYPE_NAMES = {"float32": "F32", "float16": "F16", "uint16": "BF16", "int32": "I3
 class PacedResponse(Response):
     """A body in pieces, sent at the pace at which the caller reads: the socket's buffer holds no second copy."""
 
-    def __init__(self, pieces: list[memoryview], media_type: str) -> None:
+    def __init__(self, pieces: Sequence[Piece], media_type: str) -> None:
         self._size = sum(map(len, pieces))
-        self._pieces = pieces
+        self._pieces = [piece for piece in pieces if piece]
         super().__init__(headers={"content-length": str(self._size), "vary": "Accept"}, media_type=media_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         if self._size <= CHUNK_BYTES:
             return await send({"type": "http.response.body", "body": b"".join(self._pieces)})
+        # A caller that has had the last byte may hang up, and has still been answered.
+        *earlier, last = self._pieces
         with Caller(receive) as caller:
-            for chunk in self._chunks():
+            for chunk in _in_chunks([*earlier, last[:-1]]):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 await asyncio.sleep(0)  # a fast reader never makes `send` wait, and others need their turn
                 if caller.has_left:
                     return
-        await send({"type": "http.response.body", "body": self._pieces[-1][-1:].tobytes()})
+        await send({"type": "http.response.body", "body": bytes(last[-1:])})
 
-    def _chunks(self) -> Iterator[bytes]:
-        """All but the last byte. A caller that has had that may hang up, and has still been answered."""
-        chunk = bytearray()
-        for piece in [*self._pieces[:-1], self._pieces[-1][:-1]]:
-            for start in range(0, len(piece), CHUNK_BYTES):
-                chunk += piece[start : start + CHUNK_BYTES]
-                if len(chunk) >= CHUNK_BYTES:
-                    yield bytes(chunk)
-                    chunk.clear()
-        yield bytes(chunk)
+
+def _in_chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    """The same bytes in pieces of even size. This also frees the spare room in orjson's, which can be tenfold."""
+    chunk = bytearray()
+    for piece in pieces:
+        for start in range(0, len(piece), CHUNK_BYTES):
+            chunk += piece[start : start + CHUNK_BYTES]
+            if len(chunk) >= CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+    yield bytes(chunk)
 
 
 def present_fields(result: object) -> dict[str, Any]:
@@ -73,7 +78,7 @@ def move_tensors(fields: dict[str, Any], tensors: dict[str, Tensor], prefix: str
 
 def json_reply(content: object) -> Response:
     """An iterator in the content is written as a list, item by item."""
-    return PacedResponse([memoryview(piece) for piece in _json_pieces(content)], JSON)
+    return PacedResponse(list(_in_chunks(_json_pieces(content))), JSON)
 
 
 def binary_reply(content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Response:
@@ -81,19 +86,28 @@ def binary_reply(content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Resp
 
     The arrays are sent from where they lie. The library's writer would copy them twice, holding the GIL.
     """
-    response = b"".join(_json_pieces(content)).decode()
-    header: dict[str, Any] = {"__metadata__": {"response": response}}
-    pieces = []
+    header = list(_in_chunks(_header_pieces(content, tensors)))
+    size = sum(map(len, header))
+    padding = b" " * (-size % 8)  # aligns the data
+    length_field = (size + len(padding)).to_bytes(8, "little")
+    pieces: list[Piece] = [length_field, *header, padding]
+    for tensor in tensors.values():
+        pieces.append(tensor.ravel().view(np.uint8).data)
+    return PacedResponse(pieces, SAFETENSORS)
+
+
+def _header_pieces(content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[bytes]:
+    yield b'{"__metadata__":{"response":"'
+    for piece in _json_pieces(content):
+        yield _dump(piece.decode())[1:-1]  # escaped, as a part of that string
+    yield b'"}'
     offset = 0
     for name, tensor in tensors.items():
         offsets = (offset, offset + tensor.nbytes)
-        header[name] = {"dtype": TYPE_NAMES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
+        entry = {"dtype": TYPE_NAMES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
+        yield b"," + _dump(name) + b":" + _dump(entry)
         offset += tensor.nbytes
-        if tensor.size:
-            pieces.append(tensor.ravel().view(np.uint8).data)
-    text = orjson.dumps(header)
-    text += b" " * (-len(text) % 8)  # aligns the data
-    return PacedResponse([memoryview(len(text).to_bytes(8, "little") + text), *pieces], SAFETENSORS)
+    yield b"}"
 
 
 def _json_pieces(value: object) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from t5serve.engine.queue.scheduling import Lane, lane_of
+from t5serve.engine.queue.scheduling import lane_of
 from t5serve.errors import RequestError, raise_limit
 from t5serve.runtime.device import Tuning
 
@@ -12,15 +12,16 @@ from t5serve.runtime.device import Tuning
 FREE_BYTES = 65536
 
 
-def check_queue(lane: Lane, waiting: Sequence[float], tuning: Tuning, max_tokens: int) -> None:
-    """`waiting` has the work of each request in the queue. `lane` is the new request's.
+def check_queue(work: float, waiting: Sequence[float], tuning: Tuning, max_tokens: int) -> None:
+    """Refuse a request that would wait for too much. `waiting` has the work of each request in the queue.
 
-    Only small requests can fill the queue for a small one. A request counts for at most half the limit, so that
-    one large request does not shut out the next.
+    A small request waits only for other small ones. The rest take turns, so of each other request it waits for one
+    batch, or for as much work as it has itself. None counts for over half the limit, or one would shut out the next.
     """
-    if lane == "express":
-        waiting = [work for work in waiting if lane_of(work, tuning) == "express"]
-    if sum(min(work, max_tokens / 2) for work in waiting) >= max_tokens:
+    if lane_of(work, tuning) == "express":
+        waiting = [other for other in waiting if lane_of(other, tuning) == "express"]
+    most_of_each = min(max(work, tuning.max_batch_tokens), max_tokens / 2)
+    if sum(min(other, most_of_each) for other in waiting) >= max_tokens:
         cause = f"The queue is at its limit of {max_tokens} tokens."
         raise RequestError("overloaded", cause, "try again shortly", raise_limit("max_queue_tokens"))
 

@@ -46,9 +46,13 @@ class Job(Generic[Item]):
         # Longest first, so that texts of similar length meet in a batch.
         self._fresh = deque(sorted(tasks, key=lambda task: -_turn_of(task).num_tokens))
         self._started: deque[Item] = deque()
+        self._indices = {id(task): index for index, task in enumerate(tasks)}  # by id, so as to keep no task alive
         self._num_unfinished = len(tasks)
         self._held_bytes = 0
         self._max_held_bytes = max_held_bytes
+
+    def index_of(self, task: Item) -> int:
+        return self._indices[id(task)]
 
     def upcoming(self) -> Iterator[Turn]:
         """The turns that may run now, in the order in which `take` gives their tasks."""

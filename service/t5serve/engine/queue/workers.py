@@ -11,7 +11,7 @@ from typing import Generic
 
 from t5serve.engine.queue.admission import check_queue
 from t5serve.engine.queue.job import Item, Job
-from t5serve.engine.queue.scheduling import Lane, choose_batch, lane_of
+from t5serve.engine.queue.scheduling import Lane, choose_batch
 from t5serve.errors import DeviceLost, RequestError
 from t5serve.runtime.device import Tuning
 
@@ -48,16 +48,16 @@ class Queue(Generic[Item]):
         with self._changed:
             return sum(job.waiting_tokens for job in self._line)
 
-    def check_room(self, lane: Lane) -> None:
+    def check_room(self, work: float) -> None:
         with self._changed:
             if self._closed:
                 raise stopped_error()
             waiting = [job.waiting_work for job in self._line]
-        check_queue(lane, waiting, self._tuning, self._max_waiting_tokens)
+        check_queue(work, waiting, self._tuning, self._max_waiting_tokens)
 
     def submit(self, job: Job[Item]) -> None:
         with self._changed:
-            self.check_room(lane_of(job.waiting_work, self._tuning))
+            self.check_room(job.waiting_work)
             self._line[job] = None
             job.future.add_done_callback(lambda _: self._remove(job))
             self._changed.notify()
@@ -101,7 +101,7 @@ class Queue(Generic[Item]):
             if any(job.waiting_tokens for job in self._line):
                 self._changed.notify()  # another worker may find a batch too
 
-        outcomes = self._run_apart_on_failure([task for _, task in batch])
+        outcomes = self._run_apart_on_failure(batch)
 
         with self._changed:
             self._running[choice.lane] -= 1
@@ -117,15 +117,20 @@ class Queue(Generic[Item]):
             self._line[job] = self._line.pop(job)  # to the back of the line
         return batch
 
-    def _run_apart_on_failure(self, tasks: list[Item]) -> Outcomes:
+    def _run_apart_on_failure(self, batch: list[tuple[Job[Item], Item]]) -> Outcomes:
         """A batch that fails runs again in halves. That fits it into memory, or finds the task at fault."""
         try:
-            return self._run(tasks)
+            return self._run([task for _, task in batch])
         except DeviceLost:
             raise
-        except Exception:
-            if len(tasks) == 1:
+        except Exception as error:
+            if len(batch) == 1:
                 log.exception("Inference failed")
-                return [RequestError("inference_failed", "Inference failed. The log has the cause.")]
-        middle = len(tasks) // 2
-        return [*self._run_apart_on_failure(tasks[:middle]), *self._run_apart_on_failure(tasks[middle:])]
+                [(job, task)] = batch
+                index = job.index_of(task)
+                cause = f"Input {index} made inference fail. The log has the cause."
+                return [RequestError("inference_failed", cause, index=index)]
+            log.warning("A batch of %d failed, and runs again in halves: %r", len(batch), error)
+        # Only here is the error gone, and with it the frames that hold the failed run's memory.
+        middle = len(batch) // 2
+        return [*self._run_apart_on_failure(batch[:middle]), *self._run_apart_on_failure(batch[middle:])]

@@ -32,10 +32,22 @@ def plan_encode(model: LoadedBundle, request: EncodeRequest, allowance: Allowanc
     for index, tokens in enumerate(inputs):
         tasks.append(EncodeTask(wanted, index, tokens, pooled_rows[index], head_masks[index]))
 
-    remedies = [FEWER_TEXTS, FEWER_HEADS] if wanted.layer_taps else [FEWER_TEXTS]
+    remedies: list[str | Remedy] = [FEWER_TEXTS]
+    if request.output_attentions or request.output_position_bias or request.output_qkv:
+        remedies.append(FEWER_HEADS)
     allowance.take_tensors(sum(task.num_values for task in tasks), request.dtype, remedies)
-    allowance.take(max(task.tapped_bytes for task in tasks))
+    allowance.take(_tapped_bytes(model, tasks))
     return tasks
+
+
+def _tapped_bytes(model: LoadedBundle, tasks: list["EncodeTask"]) -> int:
+    """The activations that the graph returns for a request, in as many of its batches as can run at once."""
+    tuning = model.session.tuning
+    lengths = [len(task.text.ids) for task in tasks]
+    tokens_in_a_batch = max(tuning.max_batch_tokens, *lengths)
+    num_tokens = min(sum(lengths), tuning.num_bulk_batches * tokens_in_a_batch)
+    bytes_per_row = 4 * max(model.arch.d_model, model.arch.attention_width)
+    return num_tokens * len(tasks[0].text.taps) * bytes_per_row
 
 
 class WantedOutputs:
@@ -94,9 +106,7 @@ class EncodeTask(Task[EncodeResult]):
         self._check_query_positions()
 
         text = self._encoder_input(head_mask)
-        arch = wanted.model.arch
         self.num_values = self._count_values()
-        self.tapped_bytes = 4 * len(text.taps) * len(text.ids) * max(arch.d_model, arch.attention_width)
         work = wanted.model.work
         super().__init__(text, work.encoder(len(text.ids)) + work.host(self.num_values + self._count_unseen_values()))
 

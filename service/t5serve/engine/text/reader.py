@@ -12,8 +12,8 @@ from t5serve.engine.text.tokenizer import Tokenizer, Tokens
 from t5serve.errors import Remedy, RequestError, brief, raise_limit
 from t5serve.runtime.interface import Integers
 
-# A result's field names, and its entries in a binary reply's header.
-LABEL_BYTES_PER_INPUT = 1500
+# A result's field names, and its entries in a binary reply's header. Its task's objects take about as much.
+LABEL_BYTES_PER_INPUT = 2500
 
 
 class InputReader:
@@ -21,6 +21,7 @@ class InputReader:
         self._tokenizer = tokenizer
         self._limits = limits
         self._arch = manifest.architecture
+        self._padding_side = manifest.tokenization.padding_side
         self._sentence = manifest.sentence or SentenceModel()
         self.max_length = min(limits.max_length, self._arch.max_length or limits.max_length)
         self.default_max_length = min(self.max_length, self._sentence.max_length or self.max_length)
@@ -129,6 +130,9 @@ class InputReader:
                 "A wrong guess would give wrong numbers of the right shape.",
                 param="padding" if request.padding is None else "pad_to",
             )
+        if request.pad_to is not None and self._padding_side != "right":
+            cause = f"This checkpoint pads on the {self._padding_side}, and pad_to only pads on the right."
+            raise RequestError("unsupported_output", cause, "leave out pad_to and padding", param="pad_to")
         for param, length in (("pad_to", request.pad_to), ("max_length", request.max_length)):
             if length is not None and length > self.max_length:
                 cause = f"{param} is {brief(length)}, above the limit of {self.max_length} positions."

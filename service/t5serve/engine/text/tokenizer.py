@@ -11,9 +11,10 @@ from t5serve.bundle.folder import TARGET_TOKENIZER, TOKENIZER, Bundle
 from t5serve.results import TokenizeResult
 from t5serve.runtime.interface import Integers
 
-# Texts are tokenized in groups of about this many characters, so that a refusal, or a caller that leaves, stops
-# the work before all the others have been read.
-GROUP_CHARACTERS = 65536
+# Texts are tokenized in groups of up to this many characters, so that a refusal, or a caller that leaves, stops the
+# work early. The library spreads a group over threads that all requests share. A longer text goes alone, and so runs
+# on its caller's thread, where it holds up nobody else.
+GROUP_CHARACTERS = 16384
 
 
 @dataclass(frozen=True)
@@ -141,14 +142,17 @@ def _label_bytes(name: str, id_: int) -> int:
 
 
 def _groups(texts: Sequence[str], added_to_each: int) -> Iterator[Sequence[str]]:
-    start = 0
-    size = 0
-    for end, text in enumerate(texts, start=1):
-        size += added_to_each + len(text)
-        if size >= GROUP_CHARACTERS or end == len(texts):
-            yield texts[start:end]
-            start = end
-            size = 0
+    group: list[str] = []
+    group_size = 0
+    for text in texts:
+        size = added_to_each + len(text)
+        if group and group_size + size > GROUP_CHARACTERS:
+            yield group
+            group = []
+            group_size = 0
+        group.append(text)
+        group_size += size
+    yield group
 
 
 def _within_text(offsets: list[tuple[int, int]], prompt: str) -> Integers:

@@ -1,5 +1,6 @@
 """What every request has from its first byte to its last: an id, a lease on memory, timings, and a line in the log."""
 
+import asyncio
 import logging
 import os
 import re
@@ -62,7 +63,7 @@ class TrackExchanges:
             return await self._app(scope, receive, send)
         exchange = Exchange(Headers(scope=scope).get("x-request-id", ""), Lease(self._budget))
         scope.setdefault("state", {})["exchange"] = exchange
-        status = None
+        status = 0
         is_answered = False
 
         async def send_labelled(message: Message) -> None:
@@ -77,12 +78,15 @@ class TrackExchanges:
             await self._app(scope, receive, send_labelled)
         except Exception:
             log.exception("Request %s failed", exchange.id)
-            if status is None:
+            if not status:
                 cause = f"The server failed. Its log has the cause, under {exchange.id}."
                 await error_response(RequestError("internal_error", cause))(scope, receive, send_labelled)
         finally:  # also when the server cancels the request of a caller that has left, as Ray does
             exchange.lease.end()
-            self._record(scope, exchange, status if status and is_answered else STATUS["caller_left"])
+            if not is_answered:
+                status = STATUS["caller_left"]
+            # uvloop sends the reply when this task yields, so the log must not come first.
+            asyncio.get_running_loop().call_soon(self._record, scope, exchange, status)
 
     def _labels(self, exchange: Exchange) -> list[tuple[bytes, bytes]]:
         return [

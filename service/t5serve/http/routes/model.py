@@ -13,7 +13,7 @@ from t5serve.errors import RequestError
 from t5serve.http import openapi, schemas
 from t5serve.http.answering import Call, answer
 from t5serve.http.errors import Wording
-from t5serve.http.headers import SAFETENSORS, parse_media_type, wants_binary
+from t5serve.http.headers import SAFETENSORS, wants_binary
 from t5serve.http.reading import parse_body, parse_query, read_body
 from t5serve.http.waiting import Caller
 from t5serve.http.writing import AS_JSON, AS_SAFETENSORS, binary_reply, json_reply, move_tensors, present_fields
@@ -77,7 +77,7 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
 
         await read_body(request, engine.limits.max_body_bytes)
         with Caller(request.receive) as caller:
-            return await caller.run(query.size(engine.info.num_layers, engine.info.num_heads), write)
+            return await caller.convert(query.size(engine.info.num_layers, engine.info.num_heads), write)
 
     @app.post(
         "/tokenize",
@@ -89,7 +89,6 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
         """How the model reads a text. No inference, and no limit in tokens."""
         exchange = request.state.exchange
         body = await read_body(request, engine.limits.max_body_bytes)
-        media_type = parse_media_type(request.headers.get("content-type", ""))
         usage = {"tokens": 0}
 
         def results(asked: TokenizeRequest) -> Iterator[dict[str, Any]]:
@@ -99,7 +98,7 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
             exchange.num_tokens = usage["tokens"]
 
         with Caller(request.receive) as caller:
-            asked = await caller.run(len(body), partial(parse_body, TokenizeRequest, body, media_type))
+            asked = await caller.convert(len(body.content), partial(parse_body, TokenizeRequest, body))
             # `usage` is written after the results, which count it up.
             content = {"model": engine.info.model, "results": results(asked), "usage": usage}
-            return await caller.run(asked.reading_size(), partial(json_reply, content))
+            return await caller.tokenize(asked.reading_size(), partial(json_reply, content))
