@@ -1,0 +1,29 @@
+"""The native operators, in C++. Read `operators.cc` first. This file finds the build that suits the CPU."""
+
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+
+from t5serve.runtime.kernels.build import BUILDS, library_path
+
+
+@dataclass(frozen=True)
+class Kernels:
+    build: str
+    library: Path
+
+    @property
+    def instruction_set(self) -> str:
+        return self.build.partition("-")[0]
+
+    def set_threads(self, count: int) -> None:
+        ctypes.CDLL(str(self.library)).set_threads(count)
+
+
+def usable_kernels() -> list[Kernels]:
+    """The fastest first. There are none if the package was installed without a compiler."""
+    if not library_path("portable").exists():
+        return []
+    cpu_supports = ctypes.CDLL(str(library_path("portable"))).cpu_supports
+    cpu_supports.restype = ctypes.c_bool
+    return [Kernels(name, library_path(name)) for name in BUILDS if cpu_supports(name.encode())]

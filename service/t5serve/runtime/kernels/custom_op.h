@@ -1,0 +1,121 @@
+// What it takes to be an onnxruntime operator: reading attributes and tensors, and being registered.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <initializer_list>
+#include <iterator>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "onnxruntime_api.h"
+#include "vectors.h"
+
+namespace t5serve {
+
+constexpr Index kAnySize = -1;
+
+inline void require(bool holds, const char* message) {
+    if (!holds) throw std::invalid_argument(message);
+}
+
+inline Index integer_attribute(const ort::KernelInfo* info, const char* name) {
+    Index value = 0;
+    ort::check(ort::api->KernelInfoGetAttribute_int64(info, name, &value));
+    return value;
+}
+
+inline float float_attribute(const ort::KernelInfo* info, const char* name) {
+    float value = 0;
+    ort::check(ort::api->KernelInfoGetAttribute_float(info, name, &value));
+    return value;
+}
+
+// One of an operator's inputs. An optional one may be absent.
+class Input {
+   public:
+    Input(const ort::KernelContext* context, std::size_t index, const char* name) : name_(name) {
+        std::size_t num_inputs = 0;
+        const ort::Value* value = nullptr;
+        ort::check(ort::api->KernelContext_GetInputCount(context, &num_inputs));
+        if (index < num_inputs) ort::check(ort::api->KernelContext_GetInput(context, index, &value));
+        if (value == nullptr) return;
+
+        ort::TypeAndShape* description = nullptr;
+        std::size_t rank = 0;
+        ort::check(ort::api->GetTensorMutableData(value, &data_));
+        ort::check(ort::api->GetTensorTypeAndShape(value, &description));
+        ort::check(ort::api->GetTensorElementType(description, &type_));
+        ort::check(ort::api->GetDimensionsCount(description, &rank));
+        shape_.resize(rank);
+        ort::check(ort::api->GetDimensions(description, shape_.data(), rank));
+        ort::api->ReleaseTensorTypeAndShapeInfo(description);
+    }
+
+    ort::ElementType type() const { return type_; }
+
+    Index size(std::size_t axis) const {
+        if (axis >= shape_.size()) fail();
+        return shape_[axis];
+    }
+
+    // The only way to the data, so no shape goes unchecked. Null if the input is absent.
+    template <class Element>
+    const Element* data(std::initializer_list<Index> shape) const {
+        if (type_ == ort::kAnyType) return nullptr;
+        const auto fits = [](Index wanted, Index found) { return wanted == kAnySize || wanted == found; };
+        if (!std::equal(shape.begin(), shape.end(), shape_.begin(), shape_.end(), fits)) fail();
+        return static_cast<const Element*>(data_);
+    }
+
+   private:
+    [[noreturn]] void fail() const { throw std::invalid_argument(std::string(name_) + " has the wrong shape"); }
+
+    const char* name_;
+    void* data_ = nullptr;
+    ort::ElementType type_ = ort::kAnyType;
+    std::vector<Index> shape_;
+};
+
+inline float* make_output(ort::KernelContext* context, Index num_rows, Index width) {
+    const Index shape[] = {num_rows, width};
+    ort::Value* value = nullptr;
+    void* data = nullptr;
+    ort::check(ort::api->KernelContext_GetOutput(context, 0, shape, 2, &value));
+    ort::check(ort::api->GetTensorMutableData(value, &data));
+    return static_cast<float*>(data);
+}
+
+// An Operator has kName, kInputTypes, kNumRequired, a constructor that reads its attributes, and compute().
+// Its one output is a matrix of floats.
+template <class Operator>
+const ort::CustomOp* describe() {
+    using Op = const ort::CustomOp*;
+    static const ort::CustomOp description = [] {
+        ort::CustomOp op{};
+        op.version = ort::kApiVersion;
+        op.GetName = [](Op) { return Operator::kName; };
+        op.GetExecutionProviderType = [](Op) { return "CPUExecutionProvider"; };
+        op.GetInputTypeCount = [](Op) { return std::size(Operator::kInputTypes); };
+        op.GetInputType = [](Op, std::size_t index) { return Operator::kInputTypes[index]; };
+        op.GetInputCharacteristic = [](Op, std::size_t index) {
+            return index < Operator::kNumRequired ? ort::kRequired : ort::kOptional;
+        };
+        op.GetInputMemoryType = [](Op, std::size_t) { return 0; };
+        op.GetOutputTypeCount = [](Op) { return std::size_t{1}; };
+        op.GetOutputType = [](Op, std::size_t) { return ort::kFloat; };
+        op.GetOutputCharacteristic = [](Op, std::size_t) { return ort::kRequired; };
+        op.CreateKernelV2 = [](Op, const ort::Api*, const ort::KernelInfo* info, void** kernel) {
+            return ort::to_status([&] { *kernel = new Operator(info); });
+        };
+        op.KernelComputeV2 = [](void* kernel, ort::KernelContext* context) {
+            return ort::to_status([&] { static_cast<const Operator*>(kernel)->compute(context); });
+        };
+        op.KernelDestroy = [](void* kernel) { delete static_cast<Operator*>(kernel); };
+        return op;
+    }();
+    return &description;
+}
+
+}  // namespace t5serve

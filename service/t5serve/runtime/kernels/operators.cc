@@ -1,0 +1,218 @@
+// The native operators. Each checks its inputs, and hands them to its kernel.
+//
+// The graph defines functions of the same names, with bodies of stock operators: see the exporter's
+// graph/functions.py. onnxruntime runs a body only where no operator of its name is registered.
+#include <cstdint>
+#include <string_view>
+
+#include "attention.h"
+#include "custom_op.h"
+#include "linear.h"
+#include "norm.h"
+
+namespace t5serve {
+namespace {
+
+using ort::kFloat;
+using ort::kInt64;
+
+class LinearOperator {
+   public:
+    static constexpr const char* kName = "Linear";
+    static constexpr ort::ElementType kInputTypes[] = {kFloat, ort::kAnyType, kFloat, kFloat, kFloat, kFloat};
+    static constexpr std::size_t kNumRequired = 2;
+
+    explicit LinearOperator(const ort::KernelInfo* info) : width_(integer_attribute(info, "width")) {
+        const Index activation = integer_attribute(info, "activation");
+        require(0 <= activation && activation <= static_cast<Index>(Activation::kSilu), "activation is unknown");
+        require(0 < width_ && width_ <= INT32_MAX, "width is out of range");
+        activation_ = static_cast<Activation>(activation);
+    }
+
+    void compute(ort::KernelContext* context) const {
+        const Input panels(context, 1, "panels");
+        switch (panels.type()) {
+            case kFloat:
+                return compute_with<float>(context, panels);
+            case ort::kBFloat16:
+                return compute_with<BFloat16>(context, panels);
+            case ort::kFloat16:
+                return compute_with<Float16>(context, panels);
+            case ort::kInt8:
+                return compute_with<std::int8_t>(context, panels);
+            default:
+                throw std::invalid_argument("panels has the wrong type");
+        }
+    }
+
+   private:
+    template <class Weight>
+    void compute_with(ort::KernelContext* context, const Input& panels) const {
+        const Input inputs(context, 0, "inputs");
+        const Index num_panels = divide_up(width_, kColumnMultiple) * kColumnMultiple / kPanelWidth;
+        Linear<Weight> layer{};
+        layer.num_rows = inputs.size(0);
+        layer.depth = inputs.size(1);
+        layer.num_columns = width_;
+        layer.inputs = inputs.data<float>({layer.num_rows, layer.depth});
+        if constexpr (sizeof(Weight) == 1) {
+            const Index num_scales = divide_up(layer.depth, kScaleDepth);
+            layer.panels = panels.data<Weight>({num_panels, num_scales, kScaleDepth / 2, kPanelWidth, 2});
+            layer.scales = Input(context, 2, "scales").data<float>({num_panels, num_scales, 1, kPanelWidth, 1});
+            require(layer.scales != nullptr, "int8 panels need scales");
+        } else {
+            layer.panels = panels.data<Weight>({num_panels, layer.depth, kPanelWidth});
+        }
+        layer.bias = Input(context, 3, "bias").data<float>({width_});
+        layer.gate = Input(context, 4, "gate").data<float>({layer.num_rows, width_});
+        layer.residual = Input(context, 5, "residual").data<float>({layer.num_rows, width_});
+        layer.activation = activation_;
+        layer.outputs = make_output(context, layer.num_rows, width_);
+        run(layer, Threads(context));
+    }
+
+    Index width_;
+    Activation activation_;
+};
+
+class NormOperator {
+   public:
+    static constexpr const char* kName = "Norm";
+    static constexpr ort::ElementType kInputTypes[] = {kFloat, kFloat, kFloat};
+    static constexpr std::size_t kNumRequired = 2;
+
+    explicit NormOperator(const ort::KernelInfo* info) : epsilon_(float_attribute(info, "epsilon")) {}
+
+    void compute(ort::KernelContext* context) const {
+        const Input inputs(context, 0, "inputs");
+        Norm norm{};
+        norm.num_rows = inputs.size(0);
+        norm.width = inputs.size(1);
+        norm.inputs = inputs.data<float>({norm.num_rows, norm.width});
+        norm.weight = Input(context, 1, "weight").data<float>({norm.width});
+        norm.bias = Input(context, 2, "bias").data<float>({norm.width});
+        norm.epsilon = epsilon_;
+        norm.outputs = make_output(context, norm.num_rows, norm.width);
+        run(norm, Threads(context));
+    }
+
+   private:
+    float epsilon_;
+};
+
+class AttentionOperator {
+   public:
+    static constexpr const char* kName = "RelativeAttention";
+    // The last four inputs lay out the padded batch, which only the stock body needs.
+    static constexpr ort::ElementType kInputTypes[] = {kFloat, kFloat, kFloat, kInt64, kInt64, kInt64, kInt64,
+                                                       kFloat, kInt64, kFloat, kInt64, kInt64, kInt64, kInt64};
+    static constexpr std::size_t kNumRequired = 10;
+
+    explicit AttentionOperator(const ort::KernelInfo* info)
+        : layer_(integer_attribute(info, "layer")), scale_(float_attribute(info, "scale")) {}
+
+    void compute(ort::KernelContext* context) const {
+        const Input queries(context, 0, "queries");
+        const Input keys(context, 1, "keys");
+        const Index num_tokens = queries.size(0);
+        const Index num_rows = keys.size(0);
+        const Index width = queries.size(1);
+        Attention attention{};
+        attention.scale = scale_;
+        attention.queries = queries.data<float>({num_tokens, width});
+        attention.keys = keys.data<float>({num_rows, width});
+        attention.values = Input(context, 2, "values").data<float>({num_rows, width});
+        read_texts(context, attention, num_tokens, num_rows);
+        read_heads(context, attention);
+        require(width > 0 && width % attention.num_heads == 0, "the width is not a multiple of the heads");
+        attention.d_kv = width / attention.num_heads;
+        attention.outputs = make_output(context, num_tokens, width);
+        run(attention, Threads(context));
+    }
+
+   private:
+    static void read_texts(ort::KernelContext* context, Attention& attention, Index num_tokens, Index num_rows) {
+        const Input key_rows(context, 6, "key_rows");
+        const Index num_texts = key_rows.size(0);
+        attention.num_texts = num_texts;
+        attention.max_keys = key_rows.size(1);
+        attention.query_starts = Input(context, 3, "query_starts").data<Index>({num_texts + 1});
+        attention.first_positions = Input(context, 4, "first_positions").data<Index>({num_texts});
+        attention.num_keys = Input(context, 5, "num_keys").data<Index>({num_texts});
+        attention.key_rows = key_rows.data<Index>({num_texts, kAnySize});
+
+        const Index* starts = attention.query_starts;
+        const bool is_whole = starts[0] == 0 && starts[num_texts] == num_tokens;
+        require(is_whole && std::is_sorted(starts, starts + num_texts + 1), "query_starts is out of range");
+        require_within(attention.first_positions, num_texts, 0, INT32_MAX, "first_positions is out of range");
+        require_within(attention.num_keys, num_texts, 1, attention.max_keys, "num_keys is out of range");
+        require_within(attention.key_rows, num_texts * attention.max_keys, 0, num_rows - 1, "key_rows is out of range");
+    }
+
+    void read_heads(ort::KernelContext* context, Attention& attention) const {
+        const Input tables(context, 7, "bias_tables");
+        const Input lookup(context, 8, "bucket_lookup");
+        const Index num_layers = tables.size(0);
+        const Index num_heads = tables.size(1);
+        require(0 <= layer_ && layer_ < num_layers && num_heads > 0, "bias_tables lacks this layer");
+        attention.num_heads = num_heads;
+        attention.num_buckets = tables.size(2);
+        attention.max_distance = lookup.size(0) / 2;
+        const Index num_positions = 2 * attention.max_distance + 1;
+        attention.bucket_lookup = lookup.data<Index>({num_positions});
+        require_within(attention.bucket_lookup, num_positions, 0, attention.num_buckets - 1, "a bucket is out of range");
+
+        const auto* all_tables = tables.data<float>({num_layers, num_heads, kAnySize});
+        const auto* all_masks = Input(context, 9, "head_mask").data<float>({num_layers, attention.num_texts, num_heads});
+        attention.bias_table = all_tables + layer_ * num_heads * attention.num_buckets;
+        attention.head_mask = all_masks + layer_ * attention.num_texts * num_heads;
+    }
+
+    static void require_within(const Index* numbers, Index count, Index lowest, Index highest, const char* message) {
+        const auto is_within = [&](Index number) { return lowest <= number && number <= highest; };
+        require(std::all_of(numbers, numbers + count, is_within), message);
+    }
+
+    Index layer_;
+    float scale_;
+};
+
+ort::CustomOpDomain* make_domain() {
+    ort::CustomOpDomain* domain = nullptr;
+    ort::check(ort::api->CreateCustomOpDomain("t5serve", &domain));
+    ort::check(ort::api->CustomOpDomain_Add(domain, describe<LinearOperator>()));
+    ort::check(ort::api->CustomOpDomain_Add(domain, describe<NormOperator>()));
+    ort::check(ort::api->CustomOpDomain_Add(domain, describe<AttentionOperator>()));
+    return domain;
+}
+
+}  // namespace
+}  // namespace t5serve
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// onnxruntime calls this when it loads the library.
+EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
+    ort::api = base->GetApi(ort::kApiVersion);
+    return ort::to_status([&] {
+        static ort::CustomOpDomain* const domain = t5serve::make_domain();
+        ort::check(ort::api->AddCustomOpDomain(options, domain));
+    });
+}
+
+EXPORT void set_threads(int count) {
+    t5serve::Threads::total = count;
+}
+
+// Whether this CPU can run the build of that name. The portable build is asked, since it runs anywhere.
+EXPORT bool cpu_supports(const char* build) {
+    const std::string_view name = build;
+#ifdef __x86_64__
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+    if (name == "avx2") return has_avx2;
+    if (name == "avx512") return has_avx512;
+    if (name == "avx512-vnni") return has_avx512 && __builtin_cpu_supports("avx512vnni");
+#endif
+    return name == "portable";
+}

@@ -1,0 +1,149 @@
+// Vectors as wide as the instruction set that this build is for. All that differs between CPUs is in this file.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+namespace t5serve {
+
+using Index = std::int64_t;
+
+// A tile of sums, kTileRows by kTileVectors, fills most of the CPU's vector registers.
+#if defined(__AVX512F__)
+constexpr Index kLanes = 16;
+constexpr Index kTileVectors = 4;
+#elif defined(__AVX2__)
+constexpr Index kLanes = 8;
+constexpr Index kTileVectors = 2;
+#else
+constexpr Index kLanes = 4;
+constexpr Index kTileVectors = 4;
+#endif
+constexpr Index kTileRows = 6;
+constexpr Index kTileColumns = kLanes * kTileVectors;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Integers = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfBits = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Pairs = std::int16_t __attribute__((vector_size(4 * kLanes)));  // two integers in each lane
+using BytePairs = std::int8_t __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+    Vector vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class Vector>
+INLINE void store(void* to, Vector vector) {
+    std::memcpy(to, &vector, sizeof vector);
+}
+
+// At the end of a row, fewer than kLanes numbers may be left. The other lanes are zero.
+INLINE Floats load_up_to(const float* from, Index count) {
+    if (count >= kLanes) return load(from);
+    Floats vector{};
+    std::memcpy(&vector, from, count * sizeof(float));
+    return vector;
+}
+
+INLINE void store_up_to(float* to, Floats vector, Index count) {
+    if (count >= kLanes) return store(to, vector);
+    const Floats last = vector;
+    std::memcpy(to, &last, count * sizeof(float));
+}
+
+INLINE Floats broadcast(float number) {
+    return number - Floats{};
+}
+
+// A NaN in `vector` stays, so that a failure is never hidden.
+INLINE Floats at_least(Floats vector, Floats floor) {
+    return vector < floor ? floor : vector;
+}
+
+INLINE float sum_lanes(Floats vector) {
+    using Four = float __attribute__((vector_size(16)));
+    Four quarters[kLanes / 4];
+    store(quarters, vector);
+    Four sum = quarters[0];
+    UNROLL for (Index index = 1; index < kLanes / 4; index++) sum += quarters[index];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// widen() reads one vector of stored weights, in the type that is computed with.
+INLINE Floats widen(const float* weights) {
+    return load(weights);
+}
+
+// A bfloat16 is the upper half of a float.
+INLINE Floats widen(const BFloat16* weights) {
+#if defined(__AVX512F__)
+    const auto bits = Bits(_mm512_cvtepu16_epi32(load<__m256i>(weights)));
+#elif defined(__AVX2__)
+    const auto bits = Bits(_mm256_cvtepu16_epi32(load<__m128i>(weights)));
+#else
+    const Bits bits = __builtin_convertvector(load<HalfBits>(weights), Bits);
+#endif
+    return Floats(bits << 16);
+}
+
+INLINE Floats widen(const Float16* weights) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(load<__m256i>(weights));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load<__m128i>(weights));
+#else
+    // Move the exponent and the fraction into place, and then make up for the exponent's other bias.
+    const Bits bits = __builtin_convertvector(load<HalfBits>(weights), Bits);
+    const Floats magnitude = Floats((bits & 0x7FFF) << 13) * 0x1p112F;
+    return Floats(Bits(magnitude) | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE Pairs widen(const std::int8_t* weights) {
+#if defined(__AVX512F__)
+    return Pairs(_mm512_cvtepi8_epi16(load<__m256i>(weights)));
+#elif defined(__AVX2__)
+    return Pairs(_mm256_cvtepi8_epi16(load<__m128i>(weights)));
+#else
+    return __builtin_convertvector(load<BytePairs>(weights), Pairs);
+#endif
+}
+
+// multiply_add() is a tile's one step: sum + input * weights.
+INLINE Floats multiply_add(Floats sum, float input, Floats weights) {
+    return sum + input * weights;
+}
+
+// Here `input` holds two 16-bit integers, and so does each lane of `weights`. Both products are added.
+INLINE Integers multiply_add(Integers sum, std::int32_t input, Pairs weights) {
+#if defined(__AVX512VNNI__)
+    return Integers(_mm512_dpwssd_epi32(__m512i(sum), _mm512_set1_epi32(input), __m512i(weights)));
+#elif defined(__AVX512F__)
+    return sum + Integers(_mm512_madd_epi16(_mm512_set1_epi32(input), __m512i(weights)));
+#elif defined(__AVX2__)
+    sum += Integers(_mm256_madd_epi16(_mm256_set1_epi32(input), __m256i(weights)));
+    // Integer sums may be reordered, and compilers then run out of registers. This keeps the order.
+    __asm__("" : "+x"(sum));
+    return sum;
+#else
+    const Integers first_weights = Integers(Bits(weights) << 16) >> 16;
+    const Integers second_weights = Integers(weights) >> 16;
+    return sum + static_cast<std::int16_t>(input) * first_weights + (input >> 16) * second_weights;
+#endif
+}
+
+}  // namespace t5serve
