@@ -7,6 +7,8 @@ import click
 import numpy as np
 import torch
 import transformers
+from t5serve_export.precision.half import halve
+from t5serve_export.verify.torch_session import TorchSession
 
 from benchmarks.corpus import load_corpus
 from benchmarks.models import bundle_of, checkpoint_of
@@ -18,9 +20,7 @@ from t5serve.runtime.session import Runner, Session
 from t5serve_export.checkpoint.finding import fetch_checkpoint
 from t5serve_export.checkpoint.weights import load_encoder
 from t5serve_export.export import HALF_TYPES
-from t5serve_export.precision.half import halve
 from t5serve_export.verify.check import cosines
-from t5serve_export.verify.torch_session import TorchSession
 
 Encode = Callable[[list[int]], Floats]
 CHOICES = ["fp32", "int8", "fp16", "bf16", "transformers-bf16"]

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.servers import NO_TELEMETRY, Run
 from benchmarks.workloads import Workload
-from t5serve.runtime.device import usable_cpus
+from t5serve.runtime.cpu import usable_cpus
 
 BATCH_SIZES = (1, 2, 4, 8)
 PACKAGES = {

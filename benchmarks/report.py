@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.servers import Run
-from t5serve.runtime.device import usable_cpus
+from t5serve.runtime.cpu import usable_cpus
 
 Runs = dict[str, list[Run]]  # by contender, one for each round
 

@@ -9,8 +9,7 @@ from t5serve.engine.limits import Limits
 from t5serve.engine.mono_t5 import MonoT5
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.probe import check_probe
-from t5serve.runtime.provider import check_device
-from t5serve.runtime.session import open_session
+from t5serve.runtime.session import check_device, open_session
 from t5serve.settings import ModelSettings
 
 log = logging.getLogger("t5serve")
@@ -18,7 +17,7 @@ log = logging.getLogger("t5serve")
 
 def open_engine(settings: ModelSettings, limits: Limits) -> Engine:
     """A caller that serves nobody else passes `Limits.in_process(settings)`."""
-    check_device(settings.device, settings.precision)  # before an export that may take minutes
+    check_device(settings.device, settings.precision)
     bundle = find_bundle(settings.part(Source), settings.cache_dir)
     manifest = bundle.manifest
     session = open_session(bundle, settings.part(DeviceOptions))

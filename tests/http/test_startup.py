@@ -9,7 +9,7 @@ import subprocess
 import onnxruntime
 import pytest
 
-from t5serve.runtime.device import usable_cpus
+from t5serve.runtime.cpu import usable_cpus
 from t5serve.settings import Settings
 from tests.support.serving import T5SERVE, encode, free_port, live, metric, refusal
 

@@ -1,1 +1,1 @@
-"""The model, in torch. Read `attention.py` first."""
+"""The model, in torch. Read `attention.py` first, then `buckets.py`, `encoder.py` and `decoder.py`."""

@@ -21,7 +21,7 @@ def bucket_lookup(num_buckets: int, max_distance: int, *, bidirectional: bool) -
 
 
 def _by_distance(distance: Tensor, num_buckets: int, max_distance: int) -> Tensor:
-    """StackFormat of the buckets hold one distance each. The others widen geometrically up to max_distance."""
+    """Half of the buckets hold one distance each. The others widen geometrically up to max_distance."""
     num_exact = num_buckets // 2
     # Some distances lie exactly on an edge (16, 32 and 64 in T5), where rounding picks the bucket. These are
     # the float32 steps that transformers takes, in its order.

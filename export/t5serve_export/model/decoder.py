@@ -1,68 +1,78 @@
-"""The decoder, for one text: the encoder's blocks, with a causal mask and a second attention on the encoding.
+"""The decoder: the encoder's blocks, with a causal mask and a second attention, on the source's encoding.
 
-One call reads m target tokens after the p that earlier calls have read, whose keys and values it is handed. So the
-same graph scores a whole target (p = 0) and predicts a token at a time (m = 1).
+One call reads the next few tokens of many sequences. Their earlier keys and values are in the KV cache, so the same
+graph scores a whole target and predicts a token at a time. A sequence brings its encoding to its first call only.
 """
 
 import torch
 from torch import Tensor, nn
 
 from t5serve.bundle.manifest import Architecture
-from t5serve_export.model.attention import Attention, Layout, no_bias
-from t5serve_export.model.encoder import Layer, Residual, Stack
+from t5serve.runtime.packing import cache_input, cache_output
+from t5serve_export.model import packed
+from t5serve_export.model.blocks import Attention, FeedForward, Residual, Stack
+from t5serve_export.model.packed import AttentionInputs, Inputs, Taps
 
 
-def one_text(num_queries: int, num_keys: int) -> Layout:
-    queries = torch.arange(num_queries)
-    return Layout(queries[None, None], torch.arange(num_keys)[None], torch.zeros(1, num_keys), queries)
+class DecoderLayer(nn.Module):
+    def __init__(self, arch: Architecture, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.attention = Attention(arch, index)
+        self.around_attention = Residual(arch)
+        self.cross_attention = Attention(arch, index)
+        self.around_cross_attention = Residual(arch)
+        self.feed_forward = FeedForward(arch)
+        self.around_feed_forward = Residual(arch)
 
+    def forward(self, x: Tensor, inputs: Inputs, taps: Taps) -> Tensor:
+        normed = self.around_attention.read(x)
+        queries = self.attention.query(normed)
+        keys = self.attention.key(normed)
+        values = self.attention.value(normed)
+        cross_keys = self.cross_attention.key(inputs["source_encoding"])
+        cross_values = self.cross_attention.value(inputs["source_encoding"])
+        taps.record(f"queries.{self.index}", queries)
+        taps.record(f"keys.{self.index}", keys)
+        taps.record(f"cross_keys.{self.index}", cross_keys)
 
-class DecoderLayer(Layer):
-    def __init__(self, arch: Architecture) -> None:
-        super().__init__(arch)
-        self.cross_attention, self.around_cross_attention = Attention(arch), Residual(arch)
-
-    def decode(
-        self, x: Tensor, encoding: Tensor, own: Layout, cross: Layout, bias: Tensor, past: dict[str, Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        update, internals = self.attention(
-            self.around_attention.read(x), own, bias, past=(past["keys"], past["values"])
-        )
+        # One cache holds the rows of both attentions. Each attention is told which rows are its keys.
+        all_keys = self._cache("keys", keys, cross_keys, inputs, taps)
+        all_values = self._cache("values", values, cross_values, inputs, taps)
+        update = self.attention(queries, all_keys, all_values, AttentionInputs.read(inputs))
         x = self.around_attention.add(x, update)
+
         # Position plays no part here: a target token looks for its source by content.
-        update, crossed = self.cross_attention(
-            self.around_cross_attention.read(x),
-            cross,
-            no_bias(cross),
-            source=encoding,
-            past=(past["cross_keys"], past["cross_values"]),
-        )
+        cross_queries = self.cross_attention.query(self.around_cross_attention.read(x))
+        taps.record(f"cross_queries.{self.index}", cross_queries)
+        update = self.cross_attention(cross_queries, all_keys, all_values, AttentionInputs.read(inputs, "cross_"))
         x = self.around_cross_attention.add(x, update)
-        return self.feed(x), internals | {f"cross_{kind}": tensor for kind, tensor in crossed.items()}
+
+        normed = self.around_feed_forward.read(x)
+        return self.around_feed_forward.add(x, self.feed_forward(normed))
+
+    def _cache(self, kind: str, own: Tensor, cross: Tensor, inputs: Inputs, taps: Taps) -> Tensor:
+        name = f"{kind}.{self.index}"
+        cache = packed.write_rows(inputs[cache_input(name)], inputs["written_rows"], own, cross)
+        taps.outputs[cache_output(name)] = cache
+        return cache
 
 
 class Decoder(Stack):
     def __init__(self, arch: Architecture) -> None:
-        super().__init__(arch, DecoderLayer, bidirectional=False)
+        super().__init__(arch, [DecoderLayer(arch, index) for index in range(arch.num_layers)])
         self.head = nn.Linear(arch.d_model, arch.vocab_size, arch.linear_bias)
 
-    def forward(
-        self, input_ids: Tensor, encoding: Tensor, past: list[dict[str, Tensor]], positions: Tensor | None = None
-    ) -> tuple[Tensor, list[dict[str, Tensor]]]:
-        """Returns the log-probabilities of each next token, [m, vocabulary], and each layer's internals.
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Takes and returns the graph's tensors by name. docs/bundles.md lists them."""
+        taps = Taps(inputs)
+        x = self.embedding(inputs)
+        for layer in self.layers:
+            x = layer(x, inputs, taps)
+        logits = self.head(self.finish(x) * self.arch.output_scale)  # [tokens, vocabulary]
 
-        `encoding` is [n, d_model] in the first call. Later it has no rows, since its keys and values are past.
-        """
-        num_past, num_new = past[0]["keys"].shape[0], input_ids.shape[0]
-        own = one_text(num_new, num_past + num_new)
-        cross = one_text(num_new, past[0]["cross_keys"].shape[0] + encoding.shape[0])
-        future = own.key_rows > num_past + own.token_slots[:, None]  # [m, p + m], a triangle at its right end
-        causal_mask = torch.where(future, -torch.inf, 0.0)
-
-        x = self.embedding(input_ids, positions)
-        internals = []
-        for layer, bias, layer_past in zip(self.layers, self.bias_by_layer(own, num_past), past, strict=True):
-            assert isinstance(layer, DecoderLayer)
-            x, found = layer.decode(x, encoding, own, cross, bias + causal_mask, layer_past)
-            internals.append(found)
-        return self.head(self.final_norm(x) * self.arch.output_scale).log_softmax(dim=-1), internals
+        # Only the few log-probabilities that are wanted leave the device.
+        logprobs = torch.log_softmax(logits.float(), dim=1)
+        scores = torch.gather(logprobs, 1, inputs["scored_ids"])
+        best = torch.topk(logprobs, inputs["num_best"])  # type: ignore[call-overload]
+        return {**taps.outputs, "scores": scores, "best_scores": best[0], "best_ids": best[1]}

@@ -15,7 +15,6 @@ from t5serve.errors import RequestError, SetupError
 from t5serve.results import EncodeResult
 from t5serve.runtime.interface import Floats
 from t5serve.runtime.probe import probe_error
-from t5serve.runtime.provider import CPU_PROVIDER
 from t5serve.runtime.session import Session
 from t5serve_export.verify.decoder_check import verify_decoder
 from t5serve_export.verify.reference import Batch, Reference
@@ -65,9 +64,8 @@ def verify(bundle: Bundle, session: Session, reference: Reference) -> Verificati
         _check_exact(errors, largest_value)
     else:
         _check_rounded(errors, largest_value, precision)
-    runner = "onnxruntime on the CPU" if session.provider == CPU_PROVIDER else f"torch with {precision} rounding"
     return Verification(
-        method=f"{runner}, against transformers in fp32",
+        method="onnxruntime on the CPU, against transformers in fp32",
         lengths=short.lengths + long.lengths,
         max_encoding_error=errors.largest.max(),
         max_attention_error=errors.largest_attention.max(),

@@ -9,7 +9,12 @@ from t5serve.runtime.interface import DecoderInput, DecoderRunner
 from t5serve_export.verify.reference import Scored
 from t5serve_export.verify.samples import TARGET
 
-TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # for fp32
+MAX_MEAN_ERROR = 0.1  # for the other precisions, in nats
+
+
+class DecoderTooRough(Exception):
+    """In a reduced precision. One rounding that changes a predicted token changes all that follow."""
 
 
 def verify_decoder(bundle: Bundle, decoder: DecoderRunner, expected: Scored) -> float:
@@ -24,9 +29,14 @@ def verify_decoder(bundle: Bundle, decoder: DecoderRunner, expected: Scored) -> 
         source = expected.encoding if part.start == 0 else None
         [output] = decoder.run([DecoderInput(cache, part.start, shifted[part], source, ids[part, None])])
         scores.append(output.scores[:, 0])
+    cache.release()
 
-    error = float(np.abs(np.concatenate(scores) - expected.logprobs).max())
-    if not error <= TOLERANCE:
+    errors = np.abs(np.concatenate(scores) - expected.logprobs)
+    error = float(errors.max())
+    precision = bundle.manifest.decoding.precision
+    if precision != "fp32" and not errors.mean() <= MAX_MEAN_ERROR:
+        raise DecoderTooRough(f"In {precision} the decoder's log-probabilities are off by {errors.mean():.2f}.")
+    if precision == "fp32" and not error <= TOLERANCE:
         raise SetupError(
             f"The exported decoder's log-probabilities differ from transformers' by {error:.1e}; "
             f"the limit is {TOLERANCE:.0e}."

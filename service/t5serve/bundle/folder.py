@@ -6,25 +6,30 @@ import mmap
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
 from t5serve.bundle.manifest import Manifest
 from t5serve.errors import SetupError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+class StackFiles(NamedTuple):
+    graph: str
+    half_graph: str  # for a GPU, in a 16-bit bundle
+    weights: str
+
 
 MANIFEST = "t5serve.json"
-GRAPH = "encoder.onnx"
-WEIGHTS = "encoder.weights"
+ENCODER = StackFiles("encoder.onnx", "encoder.half.onnx", "encoder.weights")
+DECODER = StackFiles("decoder.onnx", "decoder.half.onnx", "decoder.weights")
 TOKENIZER = "tokenizer.json"
+TARGET_TOKENIZER = "target_tokenizer.json"
 BIAS = "bias.safetensors"
 MODULES = "modules.safetensors"
-DECODER_GRAPH = "decoder.onnx"
-DECODER_WEIGHTS = "decoder.weights"
-TARGET_TOKENIZER = "target_tokenizer.json"
-FILES = (MANIFEST, GRAPH, WEIGHTS, TOKENIZER, BIAS, MODULES, DECODER_GRAPH, DECODER_WEIGHTS, TARGET_TOKENIZER)
+FILES = (MANIFEST, *ENCODER, *DECODER, TOKENIZER, TARGET_TOKENIZER, BIAS, MODULES)
 
 # The manifest's entry that holds the checksum of all its other entries.
 OWN_CHECKSUM = "manifest_checksum"
@@ -89,7 +94,7 @@ class Bundle:
 
 def is_bundle(folder: Path) -> bool:
     """Whether the folder holds a bundle, whole or not."""
-    return (folder / MANIFEST).exists() or (folder / WEIGHTS).exists()
+    return (folder / MANIFEST).exists() or (folder / ENCODER.weights).exists()
 
 
 def checksum(path: Path) -> str:

@@ -74,6 +74,7 @@ class Decoding(Frozen):
     start_id: int
     end_ids: list[int]
     banned_ids: list[int]  # never predicted
+    precision: Precision = "fp32"  # the bundle's own, unless the decoder failed its check in that
 
 
 class Module(Frozen):

@@ -1,10 +1,12 @@
-"""What suits each kind of device, and how much of the CPU this process may use."""
+"""Where a model runs, and what suits it there."""
 
-import math
-import os
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 
+import onnxruntime
+
+from t5serve.bundle.manifest import Precision
+from t5serve.runtime.kernels import Kernels
 from t5serve.runtime.layout import Tiling
 
 
@@ -12,8 +14,12 @@ from t5serve.runtime.layout import Tiling
 class Tuning:
     max_batch_tokens: int
     num_bulk_batches: int  # how many may run at once, beside one of small requests
-    pads: bool  # whether attention pads a batch to its longest text
-    tiling: Tiling
+    tiling: Tiling | None  # None with the native kernels, which need no padded batch
+
+    @property
+    def pads(self) -> bool:
+        """Whether attention pads a batch to its longest text."""
+        return self.tiling is not None
 
     @property
     def max_express_tokens(self) -> float:
@@ -21,21 +27,17 @@ class Tuning:
         return self.max_batch_tokens / 3
 
 
-# A CPU is at its full rate from a few hundred rows on, and larger batches only fall out of its caches.
-STOCK_CPU = Tuning(768, num_bulk_batches=1, pads=True, tiling=Tiling(max_untiled=512, tile_size=128, length_multiple=1))
-# A GPU wants large batches. Its fused kernels take a bias only at multiples of 8 or 16 keys, and cuDNN plans
-# anew for every shape. These figures follow from onnxruntime's source; they have not been tuned on a GPU.
-CUDA = Tuning(16384, num_bulk_batches=1, pads=True, tiling=Tiling(max_untiled=1024, tile_size=1024, length_multiple=32))
+class Device(ABC):
+    provider: str  # onnxruntime's name for it
+    place: tuple[str, int]  # onnxruntime's name for its memory
+    arena: str
+    threads: int
+    tuning: Tuning
+    kernels: Kernels | None = None
 
+    @abstractmethod
+    def arithmetic(self, precision: Precision) -> Precision:
+        """What it computes in, for weights of that precision."""
 
-def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs in this process's affinity, capped by its container's quota, which onnxruntime ignores."""
-    cpus = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cpus = len(os.sched_getaffinity(0))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
-        if (cgroup / names[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota not in ("max", "-1"):
-                return min(cpus, math.ceil(int(quota) / int(period)))
-    return cpus
+    @abstractmethod
+    def load(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession: ...

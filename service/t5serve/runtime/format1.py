@@ -5,7 +5,6 @@ They have stock operators only and a fixed position bias, and the decoder takes 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,14 @@ from t5serve.runtime.graph import Graph
 from t5serve.runtime.interface import (
     ENCODER_TAPS,
     Activations,
+    Arrays,
     DecoderInput,
     DecoderOutput,
     EncoderInput,
+    Integers,
 )
-from t5serve.runtime.layout import Tiling, lay_out
-from t5serve.runtime.packing import TapSelection, absolute_positions, row_ranges, stack_head_masks, tap_input, tap_names
+from t5serve.runtime.layout import Tiling, pad_rows, round_up, tile_queries
+from t5serve.runtime.packing import TapSelection, absolute_positions, row_ranges, tap_input, tap_names
 
 CACHED = ("keys", "values", "cross_keys", "cross_values")
 
@@ -30,32 +31,48 @@ class Format1Encoder:
         self._arch = arch
         self._tiling = tiling
         taps = tap_names(ENCODER_TAPS, arch.num_layers)
-        self._no_taps = {tap_input(tap): np.empty(0, np.int64) for tap in taps}
+        self._no_taps: Arrays = {tap_input(tap): np.empty(0, np.int64) for tap in taps}
 
     def run(self, texts: Sequence[EncoderInput]) -> list[Activations]:
-        lengths = [len(text.ids) for text in texts]
-        rows = row_ranges(lengths)
+        rows = row_ranges([len(text.ids) for text in texts])
         selection = TapSelection(len(texts))
         for index, text in enumerate(texts):
             selection.add(index, set(text.taps) - {"encoding"}, rows[index])
-        head_masks = stack_head_masks(self._arch, [text.head_mask for text in texts])
-        inputs: dict[str, Any] = {
-            "input_ids": np.concatenate([text.ids for text in texts]),
-            "head_mask": head_masks[..., None].repeat(lengths, axis=1),
-            **lay_out(lengths, [text.num_keys for text in texts], self._tiling),
-            **self._no_taps,
-            **selection.inputs(),
-        }
+        inputs = self._layout(texts, rows) | self._no_taps | selection.inputs()
+        inputs["input_ids"] = np.concatenate([text.ids for text in texts])
         if self._arch.num_positions:
             inputs["positions"] = np.concatenate([absolute_positions(self._arch, text.ids) for text in texts])
 
-        outputs = self._graph.run(["encoding", *selection.taps], inputs, num_tokens=sum(lengths))
+        outputs = self._graph.run(["encoding", *selection.taps], inputs)
         results = selection.split(outputs)
         for text, own, activations in zip(texts, rows, results, strict=True):
-            activations["encoding"] = outputs["encoding"][own.start : own.stop]
+            activations["encoding"] = outputs["encoding"][own[0] : own[-1] + 1]
             if text.mean_rows is not None:
                 activations["mean"] = activations["encoding"][text.mean_rows].mean(axis=0)
         return results
+
+    def _layout(self, texts: Sequence[EncoderInput], rows: Sequence[Integers]) -> Arrays:
+        lengths = [len(own) for own in rows]
+        # On CUDA this graph's attention fails unless both of its lengths are aligned.
+        multiple = 1 if self._tiling.key_multiple == 1 else 32
+        tile_size = round_up(max(lengths), multiple)
+        if tile_size > self._tiling.max_untiled:
+            tile_size = self._tiling.tile_size
+        query_rows, token_slots = tile_queries(lengths, tile_size)
+        key_rows = pad_rows([own[: text.num_keys] for text, own in zip(texts, rows, strict=True)], multiple)
+        key_mask = np.zeros(key_rows.shape, np.float32)
+        head_mask = np.ones((self._arch.num_layers, sum(lengths), self._arch.num_heads, 1), np.float32)
+        for index, text in enumerate(texts):
+            key_mask[index, text.num_keys :] = -np.inf
+            if text.head_mask is not None:
+                head_mask[:, rows[index]] = text.head_mask[:, None, :, None]
+        return {
+            "query_rows": query_rows,
+            "key_rows": key_rows,
+            "key_mask": key_mask,
+            "token_slots": token_slots,
+            "head_mask": head_mask,
+        }
 
 
 @dataclass
@@ -81,7 +98,7 @@ class Format1Decoder:
 
     def _step(self, sequence: DecoderInput) -> DecoderOutput:
         assert isinstance(sequence.cache, HostCache)
-        inputs: dict[str, Any] = {"input_ids": sequence.ids, "encoding": np.empty((0, self._arch.d_model), np.float32)}
+        inputs: Arrays = {"input_ids": sequence.ids, "encoding": np.empty((0, self._arch.d_model), np.float32)}
         if sequence.encoding is not None:
             inputs["encoding"] = sequence.encoding
         if self._arch.num_positions:
@@ -92,7 +109,7 @@ class Format1Decoder:
             inputs[f"{name}.past"] = past if is_settled else past[: sequence.position]
 
         wanted = {"logprobs", *self._cached, *sequence.taps}
-        outputs = self._graph.run(list(wanted), inputs, num_tokens=len(sequence.ids))
+        outputs = self._graph.run(list(wanted), inputs)
         sequence.cache.tensors = {name: outputs[name] for name in self._cached}
 
         activations = {}

@@ -1,22 +1,75 @@
 """One graph, loaded into onnxruntime."""
 
-from typing import Any
+import mmap
+from collections.abc import Mapping
 
 import onnxruntime
+from onnxruntime import OrtValue
 
-from t5serve.runtime.interface import Floats
+from t5serve.bundle.folder import Bundle, StackFiles
+from t5serve.bundle.manifest import Precision
+from t5serve.runtime.device import Device
+from t5serve.runtime.interface import Arrays
+from t5serve.runtime.packing import cache_input, cache_output
 
-# onnxruntime keeps the memory of its largest run. After one of more tokens than this, it gives it back.
-OUTSIZE_TOKENS = 3072
+ONNX_TYPES = {"fp32": 1, "fp16": 10, "bf16": 16}
+# onnxruntime keeps the memory of its largest run. After one of this many times a usual batch, it gives it back.
+OUTSIZE_BATCHES = 4
 
 
 class Graph:
-    def __init__(self, session: onnxruntime.InferenceSession) -> None:
-        self._session = session
-        self.provider: str = session.get_providers()[0]
+    def __init__(self, bundle: Bundle, files: StackFiles, precision: Precision, device: Device) -> None:
+        self._device = device
+        self._arithmetic = device.arithmetic(precision)
+        # A 16-bit bundle in format 1 has only the graph that computes in 16 bits.
+        is_half = self._arithmetic != "fp32" and bundle.manifest.format_version > 1
+        model = bundle.read(files.half_graph if is_half else files.graph)
+        self._weights = bundle.read_weights(files.weights)  # onnxruntime reads them where they lie
+        self._session = device.load(model, _session_options(device, files.weights, self._weights))
         self._shrinking = onnxruntime.RunOptions()
-        self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", device.arena)
 
-    def run(self, outputs: list[str], inputs: dict[str, Any], num_tokens: int) -> dict[str, Floats]:
-        options = self._shrinking if num_tokens > OUTSIZE_TOKENS else None
-        return dict(zip(outputs, self._session.run(outputs, inputs, options), strict=True))
+    def allocate(self, num_rows: int, width: int) -> OrtValue:
+        """A cache on the device, with nothing written to it."""
+        element_type = ONNX_TYPES[self._arithmetic]
+        return OrtValue.ortvalue_from_shape_and_type([num_rows, width], element_type, *self._device.place)
+
+    def run(self, outputs: list[str], inputs: Arrays, caches: Mapping[str, OrtValue] | None = None) -> Arrays:
+        """`caches` are updated in place."""
+        is_outsize = len(inputs["input_ids"]) > OUTSIZE_BATCHES * self._device.tuning.max_batch_tokens
+        options = self._shrinking if is_outsize else None
+        if caches is None:
+            return dict(zip(outputs, self._session.run(outputs, inputs, options), strict=True))
+
+        binding = self._session.io_binding()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        for name in outputs:
+            binding.bind_output(name)
+        for name, cache in caches.items():
+            # Unless its output is bound to the same memory, onnxruntime copies the whole cache.
+            binding.bind_ortvalue_input(cache_input(name), cache)
+            binding.bind_ortvalue_output(cache_output(name), cache)
+        self._session.run_with_iobinding(binding, options)
+        results = binding.get_outputs_as_ortvaluevector()
+        return {name: results[index].numpy() for index, name in enumerate(outputs)}
+
+
+def _session_options(device: Device, weights_name: str, weights: mmap.mmap) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = device.threads
+    # Between runs the cores belong to tokenizing and serializing.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A memory plan holds for one set of shapes, and ours never repeat: the plans would only pile up.
+    options.enable_mem_pattern = False
+    # The default order runs the taps last, and so keeps every layer's queries, keys and values alive.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    # Stock operators unpack each weight once, at load. By default onnxruntime leaves those over 1 GiB to every run.
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", "0")
+
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    options.add_external_initializers_from_files_in_memory([weights_name], [weights], [len(weights)])
+    if device.kernels:
+        device.kernels.register(options, device.threads)
+    return options

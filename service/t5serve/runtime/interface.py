@@ -6,13 +6,14 @@ layer i, and `encoding` is the encoder's output.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
+Arrays = dict[str, NDArray[Any]]  # a graph's inputs or outputs, by name
 Activations = dict[str, Floats]  # by tap, a row for each token
 
 ENCODER_TAPS = ("queries", "keys", "values", "hidden_states")

@@ -1,44 +1,129 @@
-"""How a batch of texts is laid out for the graph.
+"""Tell attention which of a batch's packed rows belong together.
 
-The graph keeps all tokens of a batch in one packed list of T rows, so its matrix products see no padding.
-Only attention needs a rectangle of B texts by L positions. The index arrays made here lead from the packed
-rows into that rectangle and back.
+The native kernel reads the packed rows as they are. Stock operators need a padded batch, and index arrays that
+lead into it and back.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
+
+from t5serve.bundle.manifest import Architecture
+from t5serve.runtime.interface import Arrays, Floats, Integers
+
+PADDED_LAYOUT = ("query_rows", "query_positions", "key_positions", "token_slots")
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """The shapes that suit a device."""
+    """The shapes of a padded batch that suit a device."""
 
     max_untiled: int  # texts up to this long attend in one piece
     tile_size: int  # queries per tile for longer texts, whose memory is then linear in their length
-    length_multiple: int  # L is rounded up to this
+    key_multiple: int  # the number of keys is rounded up to this
 
 
-def lay_out(lengths: Sequence[int], num_keys: Sequence[int], tiling: Tiling) -> dict[str, NDArray[np.generic]]:
-    """The graph's layout inputs, by name. `Layout` in the exporter's attention.py gives their shapes."""
-    sizes = np.array(lengths)[:, None]  # [B, 1]
-    longest, most_keys = (_round_up(max(counts), tiling.length_multiple) for counts in (lengths, num_keys))
-    tile_size = longest if longest <= tiling.max_untiled else tiling.tile_size
-    positions = np.arange(_round_up(longest, tile_size))
+@dataclass(frozen=True)
+class AttentionBias:
+    tables: Floats  # [layers, heads, buckets]
+    lookup: Integers  # the bucket of each relative position from -max_distance to max_distance
 
-    # A slot past a text's end repeats its last row. As a key it is masked, and as a query it is never read.
-    rows = sizes.cumsum(axis=0) - sizes + np.minimum(positions, sizes - 1)  # [B, tiles * tile_size]
-    slots = np.arange(rows.size).reshape(-1, len(lengths), tile_size).swapaxes(0, 1).reshape(rows.shape)
-    visible = positions[:most_keys] < np.array(num_keys)[:, None]
+    @classmethod
+    def none(cls, arch: Architecture) -> "AttentionBias":
+        return cls(np.zeros((arch.num_layers, arch.num_heads, 1), np.float32), np.zeros(3, np.int64))
+
+    def scaled(self, factors: Floats) -> "AttentionBias":
+        return AttentionBias(self.tables * factors[:, :, None], self.lookup)
+
+    def causal(self) -> "AttentionBias":
+        """A bias of -inf hides a key. So the causal mask is one more bucket, which all later keys fall into."""
+        hidden_bucket = self.tables.shape[2]
+        tables = np.pad(self.tables, [(0, 0), (0, 0), (0, 1)], constant_values=-np.inf)
+        is_later = np.arange(len(self.lookup)) > len(self.lookup) // 2
+        return AttentionBias(tables, np.where(is_later, hidden_bucket, self.lookup))
+
+
+@dataclass(frozen=True)
+class Attending:
+    """One text's part in an attention. Its queries are the next rows of the batch."""
+
+    num_queries: int
+    key_rows: Integers
+    first_position: int = 0  # where its first query stands among its keys
+    head_mask: Floats | None = None  # [layers, heads]
+
+
+def attention_inputs(texts: Sequence[Attending], bias: AttentionBias, tiling: Tiling | None) -> Arrays:
+    """The graph's inputs, by name: `AttentionInputs` in the exporter's model/packed.py gives their shapes.
+
+    Without a tiling they are for the native kernel.
+    """
+    num_layers, num_heads, _ = bias.tables.shape
+    num_keys = [len(text.key_rows) for text in texts]
+    key_rows = pad_rows([text.key_rows for text in texts], tiling.key_multiple if tiling else 1)
+    head_mask = np.ones((num_layers, len(texts), num_heads), np.float32)
+    for index, text in enumerate(texts):
+        if text.head_mask is not None:
+            head_mask[:, index] = text.head_mask
+
+    inputs: Arrays = {
+        "query_starts": np.array([0, *accumulate(text.num_queries for text in texts)], np.int64),
+        "first_positions": np.array([text.first_position for text in texts], np.int64),
+        "num_keys": np.array(num_keys, np.int64),
+        "key_rows": key_rows,
+        "bias_tables": bias.tables,
+        "bucket_lookup": bias.lookup,
+        "head_mask": head_mask,
+    }
+    if tiling:
+        inputs |= _padded_layout(texts, key_rows.shape[1], bias.lookup, tiling)
+    return inputs
+
+
+def pad_rows(lists: Sequence[Integers], multiple: int = 1) -> Integers:
+    """[lists, longest]. A slot past a list's end repeats its first row, so that no text ever reads another's."""
+    longest = max(len(rows) for rows in lists)
+    padded = np.empty((len(lists), round_up(longest, multiple)), np.int64)
+    for destination, rows in zip(padded, lists, strict=True):
+        destination[: len(rows)] = rows
+        destination[len(rows) :] = rows[0]
+    return padded
+
+
+def tile_queries(lengths: Sequence[int], tile_size: int) -> tuple[Integers, Integers]:
+    """The packed row of each query, [tiles, texts, tile size], and where each token lies in that array, flattened."""
+    sizes = np.array(lengths)[:, None]
+    positions = np.arange(round_up(max(lengths), tile_size))
+    # A slot past a text's end repeats its last row. Its result is never read.
+    rows = sizes.cumsum(axis=0) - sizes + np.minimum(positions, sizes - 1)  # [texts, tiles * tile size]
+    query_rows = rows.reshape(len(lengths), -1, tile_size).swapaxes(0, 1)
+    slots = np.arange(rows.size).reshape(query_rows.shape).swapaxes(0, 1).reshape(rows.shape)
+    return np.ascontiguousarray(query_rows), slots[positions < sizes]
+
+
+def _padded_layout(texts: Sequence[Attending], num_key_slots: int, lookup: Integers, tiling: Tiling) -> Arrays:
+    lengths = [text.num_queries for text in texts]
+    tile_size = max(lengths) if max(lengths) <= tiling.max_untiled else tiling.tile_size
+    query_rows, token_slots = tile_queries(lengths, tile_size)
+    num_tiles = len(query_rows)
+    first_positions = [text.first_position for text in texts]
+    if len(set(first_positions)) == 1:
+        first_positions = first_positions[:1]  # then one bias serves all texts
+    within_text = np.arange(num_tiles * tile_size).reshape(num_tiles, 1, tile_size, 1)
+    query_positions = within_text + np.array(first_positions)[:, None, None]
+
+    # The lookup is widened to every relative position that occurs, so that key minus query indexes it directly.
+    lookup = np.pad(lookup, max(num_key_slots, int(query_positions.max())), mode="edge")
     return {
-        "query_rows": np.ascontiguousarray(rows.reshape(len(lengths), -1, tile_size).swapaxes(0, 1)),
-        "key_rows": np.ascontiguousarray(rows[:, :most_keys]),
-        "key_mask": np.where(visible, np.float32(0), np.float32(-np.inf)),
-        "token_slots": slots[positions < sizes],
+        "query_rows": query_rows,
+        "query_positions": query_positions,  # [tiles, texts or 1, tile size, 1]
+        "key_positions": np.arange(num_key_slots) + len(lookup) // 2,
+        "token_slots": token_slots,
+        "bucket_lookup": lookup,
     }
 
 
-def _round_up(number: int, multiple: int) -> int:
+def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple

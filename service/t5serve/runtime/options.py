@@ -1,6 +1,7 @@
 """Where and how a model is run."""
 
 import re
+from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveInt, field_validator
 
@@ -12,6 +13,9 @@ class DeviceOptions(BaseModel):
     )
     max_batch_tokens: PositiveInt | None = Field(
         None, description="Tokens in one batch.  [default: to suit the model and the device]"
+    )
+    kernels: Literal["auto", "stock"] = Field(
+        "auto", description="auto, or stock for onnxruntime's own operators in place of the native ones."
     )
 
     @field_validator("device")

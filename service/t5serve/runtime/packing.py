@@ -1,12 +1,12 @@
 """Pack a batch's texts end to end into one list of rows, and take the graph's outputs apart again."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from t5serve.bundle.manifest import Architecture
-from t5serve.runtime.interface import Activations, Floats, Integers
+from t5serve.runtime.interface import Activations, Arrays, Integers
 
 
 def tap_names(kinds: Sequence[str], num_layers: int) -> list[str]:
@@ -21,27 +21,37 @@ def tap_input(tap: str) -> str:
     return f"{tap}.rows"
 
 
+def cache_input(name: str) -> str:
+    return f"{name}.cache"
+
+
+def cache_output(name: str) -> str:
+    return f"{name}.updated"
+
+
 class TapSelection:
     """The packed rows that a batch wants of each tap, and whose they are."""
 
     def __init__(self, num_texts: int) -> None:
-        self._rows: dict[str, list[int]] = defaultdict(list)
+        self._rows: dict[str, list[Integers]] = defaultdict(list)
+        self._num_rows: dict[str, int] = defaultdict(int)
         self._parts: list[dict[str, slice]] = [{} for _ in range(num_texts)]
 
-    def add(self, text: int, taps: Collection[str], rows: range) -> None:
+    def add(self, text: int, taps: Collection[str], rows: Integers) -> None:
         for tap in taps:
-            start = len(self._rows[tap])
-            self._rows[tap] += rows
+            start = self._num_rows[tap]
+            self._rows[tap].append(rows)
+            self._num_rows[tap] += len(rows)
             self._parts[text][tap] = slice(start, start + len(rows))
 
     @property
     def taps(self) -> list[str]:
         return list(self._rows)
 
-    def inputs(self) -> dict[str, Integers]:
-        return {tap_input(tap): np.array(rows, np.int64) for tap, rows in self._rows.items()}
+    def inputs(self) -> Arrays:
+        return {tap_input(tap): np.concatenate(rows) for tap, rows in self._rows.items()}
 
-    def split(self, outputs: Mapping[str, Floats]) -> list[Activations]:
+    def split(self, outputs: Arrays) -> list[Activations]:
         """Views of the graph's outputs, for each text."""
         by_text = []
         for parts in self._parts:
@@ -49,12 +59,12 @@ class TapSelection:
         return by_text
 
 
-def row_ranges(lengths: Sequence[int]) -> list[range]:
+def row_ranges(lengths: Sequence[int]) -> list[Integers]:
     """Each text's rows."""
     ranges = []
     start = 0
     for length in lengths:
-        ranges.append(range(start, start + length))
+        ranges.append(np.arange(start, start + length))
         start += length
     return ranges
 
@@ -64,12 +74,3 @@ def absolute_positions(arch: Architecture, ids: Integers) -> Integers:
         return np.arange(len(ids))
     is_counted = ids != arch.pad_position
     return np.asarray(arch.pad_position + is_counted.cumsum() * is_counted)
-
-
-def stack_head_masks(arch: Architecture, masks: Sequence[Floats | None]) -> Floats:
-    """[layers, texts, heads], with ones for a text that has none."""
-    stacked = np.ones((arch.num_layers, len(masks), arch.num_heads), np.float32)
-    for text, mask in enumerate(masks):
-        if mask is not None:
-            stacked[:, text] = mask
-    return stacked

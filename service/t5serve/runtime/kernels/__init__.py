@@ -4,6 +4,8 @@ import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnxruntime
+
 from t5serve.runtime.kernels.build import BUILDS, library_path
 
 
@@ -16,8 +18,9 @@ class Kernels:
     def instruction_set(self) -> str:
         return self.build.partition("-")[0]
 
-    def set_threads(self, count: int) -> None:
-        ctypes.CDLL(str(self.library)).set_threads(count)
+    def register(self, options: onnxruntime.SessionOptions, threads: int) -> None:
+        options.register_custom_ops_library(str(self.library))
+        ctypes.CDLL(str(self.library)).set_threads(threads)
 
 
 def usable_kernels() -> list[Kernels]:

@@ -1,0 +1,102 @@
+"""Collect an ONNX graph's nodes, inputs and functions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from t5serve_export.graph.functions import DOMAIN, FLOAT, OPSET, Function, overload
+
+IR_VERSION = 11
+INT64: int = TensorProto.INT64
+ARITHMETIC = -1  # stands for the type that a graph computes in
+
+# By the last part of an input's name: its type and rank. Sizes are left open.
+REQUIRED_INPUTS = {
+    "input_ids": (INT64, 1),
+    "positions": (INT64, 1),
+    "token_type_ids": (INT64, 1),
+    "query_starts": (INT64, 1),
+    "first_positions": (INT64, 1),
+    "num_keys": (INT64, 1),
+    "key_rows": (INT64, 2),
+    "bias_tables": (FLOAT, 3),
+    "bucket_lookup": (INT64, 1),
+    "head_mask": (FLOAT, 3),
+    "source_encoding": (FLOAT, 2),
+    "cache": (ARITHMETIC, 2),
+    "written_rows": (INT64, 2),
+    "scored_ids": (INT64, 2),
+    "num_best": (INT64, 1),
+}
+# These default to an empty tensor, which spares the server from feeding a hundred of them to every run.
+OPTIONAL_INPUTS = {
+    "rows": (INT64, 1),
+    "mean_rows": (INT64, 2),
+    "mean_weights": (FLOAT, 3),
+    "query_rows": (INT64, 3),
+    "query_positions": (INT64, 4),
+    "key_positions": (INT64, 1),
+    "token_slots": (INT64, 1),
+}
+OUTPUT_TYPES = {"best_ids": INT64, "updated": ARITHMETIC}  # all others are float32
+
+
+class GraphBuilder:
+    """Values are known by their names."""
+
+    def __init__(self) -> None:
+        self._nodes: list[NodeProto] = []
+        self._inputs: dict[str, None] = {}  # an ordered set, as the next is
+        self._functions: dict[Function, None] = {}
+
+    def input(self, name: str) -> str:
+        self._inputs[name] = None
+        return name
+
+    def stock(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        return self.stock_with_outputs(op_type, inputs, 1, **attributes)[0]
+
+    def stock_with_outputs(self, op_type: str, inputs: Sequence[str], num_outputs: int, **attributes: Any) -> list[str]:
+        name = f"{op_type}_{len(self._nodes)}"
+        outputs = [f"{name}_{index}" for index in range(num_outputs)]
+        self._nodes.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
+        return outputs
+
+    def call(self, function: Function, *inputs: str, **attributes: Any) -> str:
+        self._functions[function] = None
+        return self.stock(type(function).__name__, *inputs, domain=DOMAIN, overload=overload(function), **attributes)
+
+    def build(self, outputs: Mapping[str, str], weights: Sequence[TensorProto], arithmetic: int) -> ModelProto:
+        """`outputs` gives the value that each of the graph's outputs is."""
+        graph = helper.make_graph(self._nodes, "t5serve", [], [], weights)
+        public_names = {value: name for name, value in outputs.items()}
+        for node in graph.node:
+            node.input[:] = [public_names.get(value, value) for value in node.input]
+            node.output[:] = [public_names.get(value, value) for value in node.output]
+
+        for name in self._inputs:
+            element_type, rank = (REQUIRED_INPUTS | OPTIONAL_INPUTS)[_kind(name)]
+            graph.input.append(_declare(name, element_type, [None] * rank, arithmetic))
+            if _kind(name) in OPTIONAL_INPUTS:
+                empty = np.empty([0] + [1] * (rank - 1), helper.tensor_dtype_to_np_dtype(element_type))
+                graph.initializer.append(numpy_helper.from_array(empty, name))
+        for name in outputs:
+            graph.output.append(_declare(name, OUTPUT_TYPES.get(_kind(name), FLOAT), None, arithmetic))
+
+        return helper.make_model(
+            graph,
+            ir_version=IR_VERSION,
+            producer_name="t5serve",
+            opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
+            functions=[function.define(arithmetic) for function in self._functions],
+        )
+
+
+def _kind(name: str) -> str:
+    return name.rpartition(".")[2].removeprefix("cross_")
+
+
+def _declare(name: str, element_type: int, shape: list[None] | None, arithmetic: int) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, arithmetic if element_type == ARITHMETIC else element_type, shape)

@@ -1,0 +1,78 @@
+"""How weights are stored: their type in each precision, their layout, and the file that they go to."""
+
+from typing import BinaryIO
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, nn
+
+from t5serve.bundle.manifest import Precision
+from t5serve.errors import SetupError
+
+# The native kernel's linear.h has the same three numbers.
+PANEL_WIDTH = 16
+COLUMN_MULTIPLE = 64
+SCALE_DEPTH = 128
+
+ALIGNMENT = 64  # bytes, a cache line
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+ONNX_TYPES = {
+    torch.float32: TensorProto.FLOAT,
+    torch.bfloat16: TensorProto.BFLOAT16,
+    torch.float16: TensorProto.FLOAT16,
+    torch.int8: TensorProto.INT8,
+}
+
+
+def narrow(weight: Tensor, precision: Precision) -> Tensor:
+    """In 16 bits if the precision says so, or if that loses nothing."""
+    if precision in HALF_TYPES:
+        rounded = weight.to(HALF_TYPES[precision])
+        if not all(extreme.isfinite() for extreme in rounded.aminmax()):
+            raise SetupError(f"This model has weights that {precision} cannot hold. Use another --precision.")
+        return rounded
+    if weight.dtype != torch.float32:
+        return weight
+    for dtype in HALF_TYPES.values():
+        if all(torch.equal(part.to(dtype).float(), part) for part in weight.split(1024)):
+            return weight.to(dtype)
+    return weight
+
+
+def to_panels(weight: Tensor) -> Tensor:
+    """[columns, depth] -> [panels, depth, 16]"""
+    padded = nn.functional.pad(weight, (0, 0, 0, -len(weight) % COLUMN_MULTIPLE))
+    return padded.unflatten(0, (-1, PANEL_WIDTH)).transpose(1, 2)
+
+
+def to_int8_panels(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Round to nearest, with a scale for each block of 128 weights in a column.
+
+    Returns the integers, [panels, blocks, 64, 16, 2], in which two neighbouring depths lie side by side for the
+    instruction that multiplies pairs, and the scales, [panels, blocks, 1, 16, 1].
+    """
+    padded = nn.functional.pad(to_panels(weight), (0, 0, 0, -weight.shape[1] % SCALE_DEPTH)).float()
+    blocks = padded.unflatten(1, (-1, SCALE_DEPTH // 2, 2)).transpose(3, 4)
+    scales = blocks.abs().amax(dim=(2, 4), keepdim=True).clamp(min=1e-20) / 127
+    return blocks.div_(scales).round_().to(torch.int8), scales
+
+
+class WeightsFile:
+    """Tensors go straight to the file, and the graph keeps only where they are."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file = file
+        self._name = name
+        self.initializers: list[TensorProto] = []
+
+    def add(self, name: str, tensor: Tensor) -> str:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        place = {"location": self._name, "offset": self._file.tell(), "length": tensor.nbytes}
+        self._file.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+
+        initializer = TensorProto(name=name, data_type=ONNX_TYPES[tensor.dtype], dims=tensor.shape)
+        initializer.data_location = TensorProto.EXTERNAL
+        for key, value in place.items():
+            initializer.external_data.add(key=key, value=str(value))
+        self.initializers.append(initializer)
+        return name

@@ -1,0 +1,152 @@
+"""Turn each traced step into ONNX nodes, and write each weight to the file when its step comes."""
+
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from t5serve.bundle.folder import StackFiles
+from t5serve.bundle.manifest import Precision
+from t5serve.runtime.layout import PADDED_LAYOUT
+from t5serve_export import progress
+from t5serve_export.graph import functions
+from t5serve_export.graph.builder import GraphBuilder
+from t5serve_export.graph.functions import FLOAT
+from t5serve_export.graph.trace import trace
+from t5serve_export.graph.weights import HALF_TYPES, ONNX_TYPES, WeightsFile, narrow, to_int8_panels, to_panels
+from t5serve_export.model import packed
+
+ABSENT = ""  # an optional input of a node
+
+
+def write_stack(
+    model: nn.Module, weights: Mapping[str, Tensor], precision: Precision, folder: Path, files: StackFiles
+) -> None:
+    """`model` is on the meta device, and `weights` is its state, which may read a tensor only when it is asked for."""
+    graph = GraphBuilder()
+    with (folder / files.weights).open("wb") as file:
+        weights_file = WeightsFile(file, files.weights)
+        outputs = Translator(model, weights, precision, graph, weights_file).translate(trace(model))
+
+    def save(name: str, arithmetic: int) -> None:
+        (folder / name).write_bytes(graph.build(outputs, weights_file.initializers, arithmetic).SerializeToString())
+
+    save(files.graph, FLOAT)
+    if precision in HALF_TYPES:
+        # The same nodes and weights, with functions that compute in 16 bits. Only a GPU gains by that.
+        save(files.half_graph, ONNX_TYPES[HALF_TYPES[precision]])
+
+
+class Translator:
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Mapping[str, Tensor],
+        precision: Precision,
+        graph: GraphBuilder,
+        file: WeightsFile,
+    ) -> None:
+        self._model = model
+        self._weights = weights
+        self._precision = precision
+        self._graph = graph
+        self._file = file
+
+    def translate(self, traced: fx.Graph) -> dict[str, str]:
+        """Returns the value that each of the model's outputs is."""
+        inputs, *steps, output = traced.nodes
+        values: dict[fx.Node, Any] = {}
+        for index, step in enumerate(steps):
+            progress.report("writing the weights", index, len(steps))
+            if step.args[0] is inputs:  # inputs["name"]
+                values[step] = self._graph.input(step.args[1])
+                continue
+            arguments = fx.map_arg(step.args, values.__getitem__)
+            keywords = fx.map_arg(step.kwargs, values.__getitem__)
+            if step.op == "call_module":
+                values[step] = self._module(step, arguments[0], keywords)
+            else:
+                values[step] = self._function(step.target, arguments, keywords)
+        return {name: values[step] for name, step in output.args[0].items()}
+
+    def _module(self, step: fx.Node, x: str, folded: Mapping[str, Any]) -> str:
+        name = str(step.target)
+        match module := self._model.get_submodule(name):
+            case nn.Linear():
+                return self._linear(step, x, folded)
+            case nn.Embedding():
+                table = self._file.add(name, narrow(self._weights[f"{name}.weight"], self._precision))
+                return self._graph.stock("Cast", self._graph.stock("Gather", table, x), to=FLOAT)
+            case nn.RMSNorm() | nn.LayerNorm():
+                norm = functions.Norm(centered=isinstance(module, nn.LayerNorm))
+                weight = self._vector(f"{name}.weight")
+                return self._graph.call(norm, x, weight, self._vector(f"{name}.bias"), epsilon=module.eps)
+        raise NotImplementedError(f"{module} has no form in the graph")
+
+    def _linear(self, step: fx.Node, x: str, folded: Mapping[str, Any]) -> str:
+        name = str(step.target)
+        weight = self._weights[f"{name}.weight"]
+        scales = ABSENT
+        if self._precision == "int8":
+            levels, block_scales = to_int8_panels(weight)
+            panels = self._file.add(f"{name}.panels", levels)
+            scales = self._file.add(f"{name}.scales", block_scales)
+        else:
+            panels = self._file.add(f"{name}.panels", to_panels(narrow(weight, self._precision)))
+        bias = self._vector(f"{name}.bias")
+
+        is_gate = any(user.kwargs.get("gate") is step for user in step.users)
+        reads_gated_product = "gate" in step.all_input_nodes[0].kwargs
+        linear = functions.Linear(
+            int8=scales != ABSENT,
+            bias=bias != ABSENT,
+            activation=folded.get("activation"),
+            gate="gate" in folded,
+            residual="residual" in folded,
+            shrinks=is_gate or ("residual" in folded and not reads_gated_product),
+        )
+        inputs = [x, panels, scales, bias, folded.get("gate", ABSENT), folded.get("residual", ABSENT)]
+        width, depth = weight.shape
+        return self._graph.call(linear, *inputs, shape=[depth, width], width=width, activation=linear.activation_number)
+
+    def _vector(self, name: str) -> str:
+        """A bias or a norm's weight, which stays in float32."""
+        if name not in self._weights:
+            return ABSENT
+        return self._file.add(name, self._weights[name].float())
+
+    def _function(self, target: object, arguments: Any, keywords: Mapping[str, Any]) -> Any:
+        graph = self._graph
+        match target, arguments:
+            case packed.AttentionInputs, names:
+                return packed.AttentionInputs(*names)
+            case packed.attend_packed, (queries, keys, values, inputs):
+                prefix = inputs.key_rows.removesuffix("key_rows")
+                padded_layout = [graph.input(prefix + name) for name in PADDED_LAYOUT]
+                attention = functions.RelativeAttention(keywords["num_heads"])
+                attributes = {"layer": keywords["layer"], "scale": keywords["scale"]}
+                return graph.call(attention, queries, keys, values, *inputs, *padded_layout, **attributes)
+            case packed.take_rows, (tensor, rows):
+                return graph.call(functions.TakeRows(), tensor, rows)
+            case packed.write_rows, (cache, rows, first, second):
+                return graph.stock("ScatterND", cache, rows, graph.stock("Concat", first, second, axis=0))
+            case packed.average_rows, (tensor, rows, weights):
+                return graph.stock("MatMul", weights, graph.stock("Gather", tensor, rows))
+            case operator.add, (left, right):
+                return graph.stock("Add", left, right)
+            case operator.mul, (tensor, number):
+                return graph.stock("Mul", tensor, graph.stock("Constant", value_float=float(number)))
+            case "float", (tensor,):
+                return graph.stock("Cast", tensor, to=FLOAT)
+            case torch.log_softmax, (tensor,):
+                return graph.stock("LogSoftmax", tensor, axis=keywords["dim"])
+            case torch.gather, (tensor, axis, indices):
+                return graph.stock("GatherElements", tensor, indices, axis=axis)
+            case torch.topk, (tensor, count):
+                return graph.stock_with_outputs("TopK", [tensor, count], 2)
+            case operator.getitem, (outputs, index):
+                return outputs[index]
+        raise NotImplementedError(f"{target} has no form in the graph")

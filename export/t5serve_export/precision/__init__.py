@@ -1,1 +1,0 @@
-"""How each precision stores its weights."""

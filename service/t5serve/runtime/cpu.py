@@ -1,0 +1,89 @@
+"""The CPU: its kernels, its batches, and how much of it this process may use."""
+
+import logging
+import math
+import os
+from pathlib import Path
+
+import onnxruntime
+
+from t5serve.bundle.manifest import Manifest, Precision
+from t5serve.errors import SetupError
+from t5serve.runtime.device import Device, Tuning
+from t5serve.runtime.kernels import Kernels, usable_kernels
+from t5serve.runtime.layout import Tiling
+from t5serve.runtime.options import DeviceOptions
+
+log = logging.getLogger("t5serve")
+
+# A core is at its full rate from a few hundred rows on, and larger batches only fall out of its caches.
+BATCH_TOKENS = 768
+THREADS_PER_BATCH = 4
+STOCK_TILING = Tiling(max_untiled=512, tile_size=128, key_multiple=1)
+
+
+class Cpu(Device):
+    provider = "CPUExecutionProvider"
+    place = ("cpu", 0)
+    arena = "cpu:0"
+
+    def __init__(self, manifest: Manifest, options: DeviceOptions) -> None:
+        if manifest.format_version == 1 and manifest.precision in ("fp16", "bf16"):
+            # The CPU provider cannot load its bf16, and would run its fp16 as fp32 without saying so.
+            raise SetupError(
+                f"A {manifest.precision} bundle in format 1 runs only on CUDA. For a CPU, export the model again."
+            )
+        self.threads = options.threads or usable_cpus()
+        self.kernels = _choose_kernels(manifest, options)
+        if self.kernels is None:
+            self.tuning = Tuning(options.max_batch_tokens or BATCH_TOKENS, 1, STOCK_TILING)
+        else:
+            self.tuning = native_tuning(self.threads, options.max_batch_tokens)
+
+    def arithmetic(self, precision: Precision) -> Precision:
+        return "fp32"
+
+    def load(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+        try:
+            return onnxruntime.InferenceSession(model, options, [self.provider], enable_fallback=False)
+        except Exception as error:
+            raise SetupError(f"onnxruntime cannot load the graph: {error}") from None
+
+
+def native_tuning(threads: int, max_batch_tokens: int | None) -> Tuning:
+    """Threads that share a batch wait for each other after every operator, so several batches at once are faster.
+
+    With two or more, one also runs while the next is prepared.
+    """
+    num_batches = min(threads, max(2, threads // THREADS_PER_BATCH))
+    tokens = BATCH_TOKENS * math.ceil(threads / num_batches / 2)
+    return Tuning(max_batch_tokens or tokens, num_batches, tiling=None)
+
+
+def _choose_kernels(manifest: Manifest, options: DeviceOptions) -> Kernels | None:
+    if options.kernels == "stock":
+        return None
+    if manifest.format_version == 1:
+        log.warning("This bundle is in format 1, which runs on the slower stock operators. Export the model again.")
+        return None
+    usable = usable_kernels()
+    if not usable:
+        log.warning(
+            "The native kernels were not built, so the slower stock operators run, with all weights in fp32. "
+            "Install a C++ compiler, and then t5serve again."
+        )
+        return None
+    return usable[0]
+
+
+def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The CPUs in this process's affinity, capped by its container's quota, which onnxruntime ignores."""
+    cpus = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cpus = len(os.sched_getaffinity(0))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
+        if (cgroup / names[0]).exists():
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota not in ("max", "-1"):
+                return min(cpus, math.ceil(int(quota) / int(period)))
+    return cpus
