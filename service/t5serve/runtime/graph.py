@@ -43,7 +43,7 @@ class Graph:
 
         binding = self._session.io_binding()
         for name, array in inputs.items():
-            binding.bind_cpu_input(name, array)
+            binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(array))
         for name in outputs:
             binding.bind_output(name)
         for name, cache in caches.items():
