@@ -46,7 +46,8 @@ OUTPUT_TYPES = {"best_ids": INT64, "updated": ARITHMETIC}  # all others are floa
 class GraphBuilder:
     """Values are known by their names."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_width: int) -> None:
+        self._cache_width = cache_width
         self._nodes: list[NodeProto] = []
         self._inputs: dict[str, None] = {}  # an ordered set, as the next is
         self._functions: dict[Function, None] = {}
@@ -78,7 +79,10 @@ class GraphBuilder:
 
         for name in self._inputs:
             element_type, rank = (REQUIRED_INPUTS | OPTIONAL_INPUTS)[_kind(name)]
-            graph.input.append(_declare(name, element_type, [None] * rank, arithmetic))
+            shape: list[int | None] = [None] * rank
+            if _kind(name) == "cache":
+                shape[1] = self._cache_width  # else ONNX infers a width of 0 for the result of Attention
+            graph.input.append(_declare(name, element_type, shape, arithmetic))
             if _kind(name) in OPTIONAL_INPUTS:
                 empty = np.empty([0] + [1] * (rank - 1), helper.tensor_dtype_to_np_dtype(element_type))
                 graph.initializer.append(numpy_helper.from_array(empty, name))
@@ -98,5 +102,5 @@ def _kind(name: str) -> str:
     return name.rpartition(".")[2].removeprefix("cross_")
 
 
-def _declare(name: str, element_type: int, shape: list[None] | None, arithmetic: int) -> ValueInfoProto:
+def _declare(name: str, element_type: int, shape: list[int | None] | None, arithmetic: int) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, arithmetic if element_type == ARITHMETIC else element_type, shape)

@@ -18,15 +18,16 @@ from t5serve_export.graph.functions import FLOAT
 from t5serve_export.graph.trace import trace
 from t5serve_export.graph.weights import HALF_TYPES, ONNX_TYPES, WeightsFile, narrow, to_int8_panels, to_panels
 from t5serve_export.model import packed
+from t5serve_export.model.blocks import Stack
 
 ABSENT = ""  # an optional input of a node
 
 
 def write_stack(
-    model: nn.Module, weights: Mapping[str, Tensor], precision: Precision, folder: Path, files: StackFiles
+    model: Stack, weights: Mapping[str, Tensor], precision: Precision, folder: Path, files: StackFiles
 ) -> None:
     """`model` is on the meta device, and `weights` is its state, which may read a tensor only when it is asked for."""
-    graph = GraphBuilder()
+    graph = GraphBuilder(cache_width=model.arch.attention_width)
     with (folder / files.weights).open("wb") as file:
         weights_file = WeightsFile(file, files.weights)
         outputs = Translator(model, weights, precision, graph, weights_file).translate(trace(model))
