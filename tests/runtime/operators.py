@@ -1,0 +1,66 @@
+"""Run one of the graph's operators alone: on each build of the native kernels, and on its stock body."""
+
+import io
+import os
+from pathlib import Path
+
+import onnxruntime
+import pytest
+from onnx import helper
+
+from t5serve.runtime.kernels import Kernels, usable_kernels
+from t5serve_export.graph.builder import IR_VERSION
+from t5serve_export.graph.functions import DOMAIN, FLOAT, OPSET, overload
+from t5serve_export.graph.weights import WeightsFile
+
+STOCK = None
+
+
+def _builds():
+    """`make test-sanitizers` names a folder of instrumented builds."""
+    if folder := os.environ.get("SANITIZED_KERNELS"):
+        return [Kernels(usable.build, Path(folder, usable.library.name)) for usable in usable_kernels()]
+    return usable_kernels()
+
+
+def _name(kernels):
+    return kernels.build if kernels else "stock"
+
+
+on_each_build = pytest.mark.parametrize("kernels", _builds(), ids=_name)
+on_each_build_and_stock = pytest.mark.parametrize("kernels", [*_builds(), STOCK], ids=_name)
+
+
+def run_operator(kernels, function, inputs, weights=None, threads=2, **attributes):
+    """`inputs` has all of the operator's, in order. Each is an array, or None if it is absent or among the weights."""
+    file = io.BytesIO()
+    weights_file = WeightsFile(file, "weights")
+    for name, tensor in (weights or {}).items():
+        weights_file.add(name, tensor)
+    fed = {name: array for name, array in inputs.items() if array is not None}
+    names = [name if name in fed or name in (weights or {}) else "" for name in inputs]
+
+    kind = type(function).__name__
+    node = helper.make_node(kind, names, ["result"], domain=DOMAIN, overload=overload(function), **attributes)
+    declared = []
+    for name, array in fed.items():
+        declared.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape))
+    result = helper.make_tensor_value_info("result", FLOAT, None)
+    model = helper.make_model(
+        helper.make_graph([node], "one operator", declared, [result], weights_file.initializers),
+        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
+        functions=[function.define(FLOAT)],
+    )
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = False  # so that AddressSanitizer sees where each tensor ends
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    content = file.getvalue()
+    if weights:
+        options.add_external_initializers_from_files_in_memory(["weights"], [content], [len(content)])
+    if kernels:
+        kernels.register(options, threads)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, fed)[0]
