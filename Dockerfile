@@ -13,12 +13,16 @@ ENV PATH=/opt/t5serve/bin:$PATH \
 ENTRYPOINT ["t5serve"]
 
 
-# The package, and the lists of what each image needs. The images install a list before the package, so that a
-# change to the source leaves their large layers as they are.
+# The package with its native kernels, and the lists of what each image needs. The images install a list before the
+# package, so that a change to the source leaves their large layers as they are.
 FROM base AS build
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY . .
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel . \
+    && test -f service/t5serve/runtime/kernels/operators-portable.so \
     && python docker/requirements.py /requirements
 
 

@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNELS := service/t5serve/runtime/kernels
+KERNEL_SOURCES := $(wildcard $(KERNELS)/*.cc $(KERNELS)/*.h)
 
-.PHONY: serve test test-slow test-ray test-cuda-stub test-images lint bench
+.PHONY: serve test test-stock test-sanitizers test-slow test-ray test-cuda-stub test-images lint bench
 
 # Options go in ARGS: make serve ARGS="google/flan-t5-base --port 9000"
 serve: .venv/.serve
@@ -9,6 +11,13 @@ serve: .venv/.serve
 
 test: .venv/.dev
 	$(BIN)/pytest -m "not slow and not ray and not cuda_stub and not images" $(ARGS)
+
+# The tests of exact numbers again, on the operators that run where the native kernels were not built.
+test-stock: .venv/.dev
+	$(BIN)/pytest --kernels stock -m "not slow and not ray" tests/engine tests/export/test_classic.py $(ARGS)
+
+test-sanitizers: .venv/.dev
+	$(BIN)/python -m tests.runtime.sanitizers $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow $(ARGS)
@@ -29,18 +38,26 @@ lint: .venv/.dev node_modules/.installed
 	$(BIN)/mypy
 	npx eslint .
 	npx prettier --check "service/**/*.js"
+	clang-format --dry-run --Werror $(KERNEL_SOURCES) benchmarks/*.cc tests/cuda_stub/*.[ch]
+	clang-tidy --quiet $(KERNELS)/operators.cc benchmarks/*.cc -- -std=c++17 -march=native -I$(KERNELS)
+	clang-tidy --quiet tests/cuda_stub/*.c --
+	shellcheck .ci/run docker/*.sh
 
+# Another benchmark goes in SUITE: make bench SUITE=decoding
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(if $(DEVICE),--device $(DEVICE)) $(ARGS)
+	$(BIN)/python -m benchmarks$(if $(SUITE),.$(SUITE)) \
+		$(if $(CORPUS),--corpus "$(CORPUS)") $(if $(DEVICE),--device $(DEVICE)) $(ARGS)
 
-.venv/.serve: pyproject.toml constraints.txt
+# Installing the package compiles the kernels.
+.venv/.serve: pyproject.toml constraints.txt $(KERNEL_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
-.venv/.dev: .venv/.serve
+.venv/.dev: pyproject.toml constraints.txt $(KERNEL_SOURCES)
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
-	touch $@
+	touch $@ .venv/.serve
 
 .venv-cuda-stub/stubs/stub.so: .venv/.dev $(wildcard tests/cuda_stub/*.[ch]) tests/cuda_stub/build.py
 	$(BIN)/python tests/cuda_stub/build.py

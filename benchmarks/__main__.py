@@ -1,12 +1,13 @@
 """Time t5serve and its peers in alternating rounds of one run, and check that they give the same numbers."""
 
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
+from typing import Any
 
 import click
 import numpy as np
@@ -14,125 +15,158 @@ from transformers import AutoTokenizer
 
 from benchmarks import report, servers
 from benchmarks.corpus import load_corpus
-from benchmarks.libraries import Library, installed_libraries, matrix_product_rate
+from benchmarks.earlier import earlier_commit
+from benchmarks.libraries import LIBRARIES, Library
+from benchmarks.llama_cpp import llama_cpp
 from benchmarks.models import bundle_of, checkpoint_of
+from benchmarks.peak import PeakMeter, count_flops
 from benchmarks.servers import Run, Server
-from benchmarks.workloads import Workload, make_workloads
-from t5serve.bundle.manifest import Architecture, Precision
+from benchmarks.workloads import LONGEST_TOKENS, Workload, make_workloads
+from t5serve.bundle.manifest import Precision
 from t5serve.bundle.source import DEFAULT_MODEL
 
-TOLERANCE = 1e-4
+Contender = Server | Library
+OURS = "t5serve"
+EXISTING = click.Path(exists=True, path_type=Path)
 
 
-def check_agreement(name: str, theirs: Run, ours: Run, *, normalized: bool) -> None:
-    for other, array in zip(theirs.arrays, ours.arrays, strict=True):
-        expected = array / np.linalg.norm(array) if normalized else array
-        if other.shape != array.shape or not np.abs(other - expected).max() <= TOLERANCE:
-            sys.exit(f"{name} and t5serve differ by more than {TOLERANCE}: the timings would mean nothing.")
-
-
-def flops(arch: Architecture, lengths: list[int]) -> int:
-    """Of the weights' products and attention's two, for real tokens only."""
-    width = arch.num_heads * arch.d_kv
-    weights = 4 * arch.d_model * width + (3 if arch.gated else 2) * arch.d_model * arch.d_ff
-    return sum(arch.num_layers * length * (2 * weights + 4 * length * width) for length in lengths)
-
-
-def run_round(
-    workload: Workload, contenders: list[Server | Library], exact: list[Server | Library], number: int
-) -> dict[str, Run]:
-    runs = {}
-    for contender in contenders[:: -1 if number % 2 else 1]:
-        if contender.offers(workload):
-            time.sleep(0.3)  # the last one's threads stop spinning
-            runs[contender.name] = contender.run(workload)
-    for contender in exact:
-        if contender.name in runs:
-            check_agreement(contender.name, runs[contender.name], runs["t5serve"], normalized=contender.normalizes)
-    return {name: replace(run, arrays=[]) for name, run in runs.items()}
+@dataclass(frozen=True)
+class Options:
+    model: str
+    corpus: Path | None
+    device: str
+    rounds: int
+    workload: tuple[str, ...]
+    also: tuple[Precision, ...]
+    commit: str | None
+    plain: bool
+    llama_server: Path | None
+    infinity: Path | None
+    infinity_onnx: Path | None
+    library: tuple[str, ...]
 
 
 @click.command(help=__doc__)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
-@click.option("--corpus", type=click.Path(exists=True, path_type=Path), help="A file in SQuAD's format.")
+@click.option("--corpus", type=EXISTING, help="A file in SQuAD's format.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
-@click.option("--workload", "chosen", multiple=True, help="Only this one; may be repeated.")
-@click.option("--infinity", type=click.Path(exists=True, path_type=Path), help="The infinity_emb program.")
-@click.option("--infinity-onnx", type=Path, help="A folder with the model's stock ONNX export, for that engine.")
+@click.option("--workload", multiple=True, help="Only this one; may be repeated.")
 @click.option("--also", type=click.Choice(["int8", "fp16", "bf16"]), multiple=True, help="Add this precision.")
-@click.option("--decoder", is_flag=True, help="Time greedy decoding instead.")
-@click.option("--libraries", is_flag=True, help="Add the installed in-process peers to bulk, on the CPU.")
-def main(
-    model: str,
-    corpus: Path | None,
-    device: str,
-    rounds: int,
-    chosen: tuple[str, ...],
-    infinity: Path | None,
-    infinity_onnx: Path | None,
-    also: tuple[Precision, ...],
-    decoder: bool,
-    libraries: bool,
-) -> None:
-    checkpoint, texts = checkpoint_of(model), load_corpus(corpus)
-    bundle = bundle_of(checkpoint, decoder=decoder)
+@click.option("--commit", help="Add this earlier commit of t5serve, in the same precisions.")
+@click.option("--plain/--no-plain", default=True, help="Add FastAPI around transformers.  [default: plain]")
+@click.option("--llama-server", type=EXISTING, help="Add llama.cpp, by the path of this program.")
+@click.option("--infinity", type=EXISTING, help="Add Infinity, by the path of infinity_emb.")
+@click.option("--infinity-onnx", type=EXISTING, help="Run Infinity's ONNX engine, on this folder's stock export.")
+@click.option("--library", type=click.Choice(LIBRARIES), multiple=True, help="Add this to bulk, in process.")
+def main(**given: Any) -> None:
+    options = Options(**given)
+    checkpoint = checkpoint_of(options.model)
+    corpus = load_corpus(options.corpus)
+    manifest = bundle_of(checkpoint).manifest
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, model_max_length=sys.maxsize)
-    everything = {workload.name: workload for workload in make_workloads(texts, tokenizer, bundle.manifest)}
-    if unknown := set(chosen) - everything.keys():
-        raise click.BadParameter(f"{unknown.pop()} is none of: {', '.join(everything)}", param_hint="--workload")
-    workloads = [everything[name] for name in chosen or everything]
-    ours = [servers.t5serve("t5serve", bundle.folder, device)]
-    ours += [servers.t5serve(f"t5serve {other}", bundle_of(checkpoint, other).folder, device) for other in also]
-    peers = [servers.plain(checkpoint, device)]
-    if infinity:
-        peers.append(servers.infinity(infinity, checkpoint, device, "torch"))
-        peers += [servers.infinity(infinity, infinity_onnx, device, "optimum")] if infinity_onnx else []
-    in_process = installed_libraries(checkpoint) if libraries else []
+    offered = {workload.name: workload for workload in make_workloads(corpus, tokenizer, manifest)}
+    if unknown := set(options.workload) - offered.keys():
+        raise click.BadParameter(f"{unknown.pop()} is none of: {', '.join(offered)}", param_hint="--workload")
+    workloads = [offered[name] for name in options.workload or offered]
 
     results: dict[str, report.Runs] = defaultdict(lambda: defaultdict(list))
-    rates, at_rest = [], {}
+    peaks = []
     with ExitStack() as stack:
-        for server in ours + peers:
-            stack.enter_context(server.running())
-            server.run(Workload("first query", [texts.questions[:1]]))
-            at_rest[server.name] = server.memory()[0]
-            for workload in filter(server.offers, workloads):  # first runs pay for memory that later ones reuse
-                server.run(replace(workload, requests=workload.requests[: 1 + len(workload.requests) // 8]))
-        for library in in_process:
-            stack.enter_context(library.running())
-        for number in range(rounds):
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        peak_meter = PeakMeter(scratch)
+        contenders = make_contenders(options, checkpoint, scratch)
+        for contender in contenders:
+            stack.enter_context(contender.running())
+            warm_up(contender, corpus.questions[0], workloads)
+        for number in range(options.rounds):
+            peaks.append(peak_meter.measure())
             for workload in workloads:
-                click.echo(f"Round {number + 1} of {rounds}: {workload.name}", err=True)
-                if workload.name == "bulk" and device == "cpu":
-                    rates.append(matrix_product_rate())
-                runs = run_round(workload, [*ours, *peers, *in_process], [*peers, *in_process], number)
-                for name, run in runs.items():
+                click.echo(f"Round {number + 1} of {options.rounds}: {workload.name}", err=True)
+                in_turn = contenders[::-1] if number % 2 else contenders
+                for name, run in run_round(workload, in_turn).items():
                     results[workload.name][name].append(run)
-        footprints = [
-            [s.name, report.duration(s.start_seconds), f"{at_rest[s.name]:.0f} MB", f"{s.memory()[1]:.0f} MB"]
-            for s in ours + peers
-        ]
 
-    print(f"\n{model} on {device}, {texts.name}, median of {rounds} rounds.\n{report.hardware()}.")
-    print(f"Every peer's numbers agree with t5serve's within {TOLERANCE}.")
-    report.print_servers(results, [s.name for s in ours + peers], [s.name for s in peers])
-    report.print_table(["Server", "Ready after", "Memory after one query", "Peak memory"], footprints)
-    if rates:
-        bulk = results["bulk"]
-        work = flops(bundle.manifest.architecture, [len(ids) for ids in tokenizer(everything["bulk"].texts).input_ids])
-        labels = {library.name: f", in process, batches of {library.batch_size}" for library in in_process}
-        rows = [
-            [
-                name + labels.get(name, ""),
-                report.duration(report.typical(runs)),
-                f"{median(work / run.seconds / rate for run, rate in zip(runs, rates, strict=True)):.0%}",
-                "" if name == "t5serve" else report.speed_up(bulk["t5serve"], runs),
-            ]
-            for name, runs in bulk.items()
-        ]
-        share = f"Share of the matrix-product rate, {median(rates) / 1e9:.0f} GFLOP/s"
-        report.print_table(["Bulk", "Total", share, "t5serve against it"], rows)
+        print(f"\n{options.model} on {options.device}, {corpus.name}, median of {options.rounds} rounds.")
+        print(f"{report.hardware()}.")
+        report.print_times(results, [contender.name for contender in contenders])
+        report.print_ratios(results, pairs_to_compare(options, contenders))
+        report.print_footprints([contender for contender in contenders if isinstance(contender, Server)])
+    if "bulk" in results and options.device == "cpu":
+        lengths = [len(ids) for ids in tokenizer(offered["bulk"].texts).input_ids]
+        report.print_share_of_peak(results["bulk"], count_flops(manifest.architecture, lengths), peaks)
+
+
+def make_contenders(options: Options, checkpoint: Path, scratch: Path) -> list[Contender]:
+    contenders: list[Contender] = []
+    flags = ["--max-length", str(LONGEST_TOKENS)]
+    precisions: list[Precision] = ["fp32", *options.also]
+    for precision in precisions:
+        bundle = bundle_of(checkpoint, precision).folder
+        versions = [servers.t5serve(in_precision(OURS, precision), bundle, options.device, *flags)]
+        if options.commit:
+            name = in_precision(options.commit, precision)
+            earlier_flags = [*flags, "--device", options.device]
+            versions.append(earlier_commit(name, options.commit, checkpoint, precision, earlier_flags))
+        for version in versions:
+            if precision != "fp32":
+                version.tolerance = None  # benchmarks.accuracy measures that
+            contenders.append(version)
+    if options.plain:
+        contenders.append(servers.plain(checkpoint, options.device))
+    if options.llama_server:
+        contenders.append(llama_cpp(options.llama_server, checkpoint, scratch))
+    if options.infinity and options.infinity_onnx:
+        contenders.append(servers.infinity(options.infinity, options.infinity_onnx, options.device, "optimum"))
+    elif options.infinity:
+        contenders.append(servers.infinity(options.infinity, checkpoint, options.device, "torch"))
+    return contenders + [Library(name, checkpoint) for name in options.library]
+
+
+def in_precision(name: str, precision: Precision) -> str:
+    return name if precision == "fp32" else f"{name} {precision}"
+
+
+def pairs_to_compare(options: Options, contenders: list[Contender]) -> list[tuple[str, str]]:
+    pairs = []
+    for contender in contenders[1:]:
+        if contender.tolerance is not None:
+            pairs.append((OURS, contender.name))
+    for precision in options.also:
+        pairs.append((in_precision(OURS, precision), OURS))
+        if options.commit:
+            pairs.append((in_precision(OURS, precision), in_precision(options.commit, precision)))
+    return pairs
+
+
+def warm_up(contender: Contender, question: str, workloads: list[Workload]) -> None:
+    """First runs pay for memory that later ones reuse."""
+    if isinstance(contender, Server):
+        contender.run(Workload("first query", [[question]]))
+        contender.memory_at_rest = contender.memory()[0]
+        for workload in filter(contender.offers, workloads):
+            contender.run(replace(workload, requests=workload.requests[: 1 + len(workload.requests) // 8]))
+
+
+def run_round(workload: Workload, contenders: list[Contender]) -> dict[str, Run]:
+    taking_part = [contender for contender in contenders if contender.offers(workload)]
+    runs = {}
+    for contender in taking_part:
+        time.sleep(0.3)  # the last one's threads stop spinning
+        runs[contender.name] = contender.run(workload)
+    for contender in taking_part:
+        check_agreement(contender, runs[contender.name], runs[OURS])
+    return {name: replace(run, arrays=[]) for name, run in runs.items()}
+
+
+def check_agreement(contender: Contender, theirs: Run, ours: Run) -> None:
+    if contender.tolerance is None:
+        return
+    for other, array in zip(theirs.arrays, ours.arrays, strict=True):
+        expected = array / np.linalg.norm(array) if contender.normalizes else array
+        error = np.abs(other - expected).max()
+        if other.shape != array.shape or not error <= contender.tolerance:
+            sys.exit(f"{contender.name} and t5serve differ by {error:.1e}: the timings would mean nothing.")
 
 
 if __name__ == "__main__":

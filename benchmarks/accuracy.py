@@ -1,29 +1,32 @@
-"""How far each precision is from transformers' fp32, on every text of a corpus."""
+"""How far each precision is from transformers' fp32: on a corpus, and on text that is harder to quantize."""
 
+import inspect
+import random
+import statistics
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import click
 import numpy as np
 import torch
 import transformers
-from t5serve_export.precision.half import halve
-from t5serve_export.verify.torch_session import TorchSession
 
-from benchmarks.corpus import load_corpus
+from benchmarks.corpus import Corpus, load_corpus
 from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.report import print_table
 from t5serve.bundle.manifest import Precision
-from t5serve.bundle.source import DEFAULT_MODEL, Source
-from t5serve.runtime.graph import Floats, Text
-from t5serve.runtime.session import Runner, Session
-from t5serve_export.checkpoint.finding import fetch_checkpoint
-from t5serve_export.checkpoint.weights import load_encoder
-from t5serve_export.export import HALF_TYPES
+from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.runtime.interface import EncoderInput, Floats
+from t5serve.runtime.options import DeviceOptions
+from t5serve.runtime.session import open_session
 from t5serve_export.verify.check import cosines
 
 Encode = Callable[[list[int]], Floats]
-CHOICES = ["fp32", "int8", "fp16", "bf16", "transformers-bf16"]
+THEIR_BF16 = "transformers-bf16"
+PIECES_PER_KIND = 100
+PIECE_CHARACTERS = 400
 
 
 def of_transformers(folder: Path, dtype: torch.dtype) -> Encode:
@@ -33,21 +36,41 @@ def of_transformers(folder: Path, dtype: torch.dtype) -> Encode:
 
 
 def of_t5serve(folder: Path, precision: Precision, device: str) -> Encode:
-    session: Runner
-    if precision in HALF_TYPES and device == "cpu":
-        checkpoint = fetch_checkpoint(Source(model=str(folder)))
-        encoder = load_encoder(checkpoint)
-        halve(encoder, HALF_TYPES[precision])
-        session = TorchSession(encoder)
-    else:
-        session = Session(bundle_of(folder, precision), device)
-    return lambda ids: session.run([Text(np.array(ids), len(ids))], {})["encoding"]
+    session = open_session(bundle_of(folder, precision), DeviceOptions(device=device))
+    return lambda ids: session.encoder.run([EncoderInput(np.array(ids), len(ids))])[0]["encoding"]
+
+
+def texts_by_kind(corpus: Corpus) -> dict[str, list[str]]:
+    """Code and technical prose come from Python's own library and reference."""
+    rng = random.Random(0)
+    odd = [chr(code) for code in range(0xA1, 0x2800) if unicodedata.category(chr(code))[0] in "LNPS"]
+
+    def pieces(text: str) -> list[str]:
+        starts = rng.sample(range(len(text) - PIECE_CHARACTERS), PIECES_PER_KIND)
+        return [text[start : start + PIECE_CHARACTERS] for start in starts]
+
+    def with_odd_characters(text: str) -> str:
+        words = text.split()
+        for _ in range(len(words) // 4):
+            words.insert(rng.randrange(len(words)), rng.choice(odd[:200] if rng.random() < 0.7 else odd))
+        return " ".join(words)
+
+    reference = " ".join(topics.values())
+    return {
+        "paragraphs": corpus.paragraphs,
+        "questions": corpus.questions,
+        "pieces of code": pieces(inspect.getsource(statistics)),
+        "of technical prose": pieces(reference),
+        "with odd characters": [with_odd_characters(piece) for piece in pieces(reference)],
+    }
 
 
 def compare(ours: list[Floats], theirs: list[Floats]) -> list[str]:
-    pooled = cosines(*(np.stack([encoding.mean(axis=0) for encoding in side]) for side in (ours, theirs)))
-    errors = np.array([np.abs(a - b).max() for a, b in zip(ours, theirs, strict=True)])
-    tokens = np.concatenate(list(map(cosines, ours, theirs)))
+    our_means = np.stack([encoding.mean(axis=0) for encoding in ours])
+    their_means = np.stack([encoding.mean(axis=0) for encoding in theirs])
+    pooled = cosines(our_means, their_means)
+    tokens = cosines(np.concatenate(ours), np.concatenate(theirs))
+    errors = np.array([np.abs(our - their).max() for our, their in zip(ours, theirs, strict=True)])
     return [
         f"{tokens.mean():.5f}",
         f"{pooled.min():.5f} ({(pooled < 0.998).sum()})",
@@ -59,20 +82,32 @@ def compare(ours: list[Floats], theirs: list[Floats]) -> list[str]:
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--corpus", type=click.Path(exists=True, path_type=Path), help="A file in SQuAD's format.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
-@click.option("--precision", "chosen", type=click.Choice(CHOICES), multiple=True, default=CHOICES)
+@click.option(
+    "--precision",
+    "chosen",
+    type=click.Choice(["fp32", "int8", "fp16", "bf16", THEIR_BF16]),
+    multiple=True,
+    default=["fp32", "int8", "bf16"],
+)
 @click.option("--every", type=click.IntRange(1), default=1, help="Use only every nth text.")
 def main(model: str, corpus: Path | None, device: str, chosen: list[Precision], every: int) -> None:
     transformers.logging.disable_progress_bar()
-    folder, texts = checkpoint_of(model), load_corpus(corpus)
+    folder = checkpoint_of(model)
+    texts = load_corpus(corpus)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, model_max_length=10**9)
-    kinds = {"paragraphs": texts.paragraphs, "questions": texts.questions}
-    ids = {kind: tokenizer(found[::every]).input_ids for kind, found in kinds.items()}
+    ids = {kind: tokenizer(found[::every]).input_ids for kind, found in texts_by_kind(texts).items()}
     reference = of_transformers(folder, torch.float32)
     expected = {kind: list(map(reference, ids[kind])) for kind in ids}
+
     rows = []
     for name in chosen:
-        encode = of_transformers(folder, torch.bfloat16) if name == CHOICES[-1] else of_t5serve(folder, name, device)
-        rows += [[name, f"{len(ids[k])} {k}", *compare(list(map(encode, ids[k])), expected[k])] for k in ids]
+        if str(name) == THEIR_BF16:
+            encode = of_transformers(folder, torch.bfloat16)
+        else:
+            encode = of_t5serve(folder, name, device)
+        for kind in ids:
+            encodings = list(map(encode, ids[kind]))
+            rows.append([name, f"{len(encodings)} {kind}", *compare(encodings, expected[kind])])
     print(f"\n{model} on {device}, {texts.name}")
     columns = ["Mean token cosine", "Lowest pooled cosine (under 0.998)", "Largest error: median, worst (over 1e-4)"]
     print_table(["Precision", "Texts", *columns], rows)

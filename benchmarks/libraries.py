@@ -1,4 +1,4 @@
-"""The in-process peers, which pay for no HTTP, and the machine's matrix-product rate."""
+"""The in-process peers, which pay for no HTTP."""
 
 import multiprocessing
 import os
@@ -9,29 +9,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from benchmarks.servers import NO_TELEMETRY, Run
 from benchmarks.workloads import Workload
 from t5serve.runtime.cpu import usable_cpus
 
 BATCH_SIZES = (1, 2, 4, 8)
-PACKAGES = {
-    "torch": "torch",
-    "sentence-transformers": "sentence_transformers",
-    "stock ONNX": "onnxruntime",
-    "OpenVINO": "openvino",
-}
+LIBRARIES = ("torch", "sentence-transformers", "stock-ONNX", "OpenVINO")
 
 
 class Library:
     """Runs in a process of its own, on length-sorted batches of the size that suits it best."""
 
     normalizes = False
+    tolerance = 1e-4
 
     def __init__(self, name: str, checkpoint: Path) -> None:
         self.name, self._checkpoint = name, checkpoint
@@ -53,10 +46,6 @@ class Library:
             timed([workload.texts[:4]], 2)
             self.batch_size = min(BATCH_SIZES, key=lambda size: timed(workload.requests[:1], size).seconds)
         return timed(workload.requests, self.batch_size)
-
-
-def installed_libraries(checkpoint: Path) -> list[Library]:
-    return [Library(name, checkpoint) for name, package in PACKAGES.items() if find_spec(package)]
 
 
 def _run(name: str, checkpoint: Path, requests: list[list[str]], batch_size: int) -> Run:
@@ -123,36 +112,9 @@ def _load_graph(name: str, checkpoint: Path) -> Callable[[dict[str, Any]], Any]:
         return lambda batch: session.run(None, batch)[0]
 
 
-def _onnx_session(model: Path | bytes) -> Any:
+def _onnx_session(model: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cpus()
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def matrix_product_rate() -> float:
-    """FLOP/s of the CPU's faster fp32 product, onnxruntime's or torch's, each kept up for a second."""
-    import onnx
-    import torch
-
-    rng = np.random.default_rng(0)
-    x, weight = rng.random((1024, 512), np.float32), rng.random((512, 2048), np.float32)
-    graph = onnx.parser.parse_model(
-        '<ir_version: 10, opset_import: ["": 23]> product (float[1024, 512] x) => (y) { y = MatMul (x, w) }'
-    )
-    graph.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
-    session = _onnx_session(graph.SerializeToString())
-    products: list[Callable[[], object]] = [
-        lambda: torch.from_numpy(x) @ torch.from_numpy(weight),
-        lambda: session.run(None, {"x": x}),
-    ]
-    rates: list[float] = []
-    for product in products:
-        product()
-        count, start = 0, time.perf_counter()
-        while (seconds := time.perf_counter() - start) < 1:
-            product()
-            count += 1
-        rates.append(count * 2 * x.size * weight.shape[1] / seconds)
-    return max(rates)

@@ -47,17 +47,6 @@ def create_app(name: str, device: str) -> FastAPI:
             results.append({field: tensor.tolist() for field, tensor in result.items()})
         return JSONResponse({"results": results})  # returning the dict itself would be several times slower
 
-    @cache
-    def both_halves() -> Any:
-        return AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32).to(device)
-
-    @app.post("/decode")
-    def decode(body: Body) -> JSONResponse:
-        with one_at_a_time, torch.inference_mode():
-            batch = tokenizer(body.text, padding=True, return_tensors="pt").to(device)
-            targets = both_halves().generate(**batch, max_new_tokens=64, num_beams=1, do_sample=False)
-        return JSONResponse({"results": [{"target_ids": ids[1:]} for ids in targets.tolist()]})
-
     return app
 
 

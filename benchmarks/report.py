@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.servers import Run
+from benchmarks.servers import Run, Server
 from t5serve.runtime.cpu import usable_cpus
 
 Runs = dict[str, list[Run]]  # by contender, one for each round
@@ -44,16 +44,41 @@ def speed_up(ours: list[Run], theirs: list[Run]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def print_servers(results: dict[str, Runs], names: list[str], peers: list[str]) -> None:
+def print_times(results: dict[str, Runs], names: list[str]) -> None:
     rows = []
     for workload, runs in results.items():
-        fastest = min((runs[name] for name in peers if name in runs), key=typical)
-        cells = []
-        for name in names:
-            if name not in runs:
-                cells.append("not offered")
-                continue
-            p50, p99 = np.percentile([latency for run in runs[name] for latency in run.latencies], [50, 99])
-            cells.append(f"{duration(typical(runs[name]))} ({duration(p50)}, {duration(p99)})")
-        rows.append([workload, *cells, speed_up(runs["t5serve"], fastest)])
-    print_table(["Workload: total (p50, p99)", *names, "t5serve against the faster peer"], rows)
+        rows.append([workload, *[_times(runs[name]) if name in runs else "" for name in names]])
+    print_table(["Total (p50, p99)", *names], rows)
+
+
+def _times(runs: list[Run]) -> str:
+    latencies = np.concatenate([run.latencies for run in runs])
+    if len(latencies) == 0:
+        return duration(typical(runs))
+    p50, p99 = np.percentile(latencies, [50, 99])
+    return f"{duration(typical(runs))} ({duration(p50)}, {duration(p99)})"
+
+
+def print_ratios(results: dict[str, Runs], pairs: list[tuple[str, str]]) -> None:
+    rows = []
+    for workload, runs in results.items():
+        cells = [speed_up(runs[ours], runs[theirs]) if theirs in runs else "" for ours, theirs in pairs]
+        rows.append([workload, *cells])
+    print_table(["Speed", *[f"{ours} against {theirs}" for ours, theirs in pairs]], rows)
+
+
+def print_footprints(servers: list[Server]) -> None:
+    rows = []
+    for server in servers:
+        peak = server.memory()[1]
+        rows.append([server.name, duration(server.start_seconds), f"{server.memory_at_rest:.0f} MB", f"{peak:.0f} MB"])
+    print_table(["Server", "Ready after", "Memory after one query", "Peak memory"], rows)
+
+
+def print_share_of_peak(runs: Runs, flops: int, peaks: list[float]) -> None:
+    """`peaks` has the CPU's FLOP/s in each round."""
+    rows = []
+    for name, own in runs.items():
+        shares = [flops / run.seconds / peak for run, peak in zip(own, peaks, strict=True)]
+        rows.append([name, f"{flops / typical(own) / 1e9:.0f}", f"{median(shares):.0%}"])
+    print_table(["Bulk", "GFLOP/s", f"Share of the CPU's peak in fp32, {median(peaks) / 1e9:.0f} GFLOP/s"], rows)

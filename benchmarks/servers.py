@@ -21,7 +21,7 @@ import psutil
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import LONG_TOKENS, LONGEST_TOKENS, PEER_MAX_TOKENS, Workload
 
 SAFETENSORS = "application/x-safetensors"
 NO_TELEMETRY = {
@@ -43,17 +43,23 @@ class Run:
 class Server:
     """A server that speaks t5serve's /encode, or the part of it that the plain server has."""
 
+    path = "/encode"
+    max_tokens = LONGEST_TOKENS
     normalizes = False
+    tolerance: float | None = 1e-4  # how far its numbers may be from t5serve's in fp32
 
-    def __init__(self, name: str, command: list[str]) -> None:
+    def __init__(self, name: str, command: list[str], variables: dict[str, str] | None = None) -> None:
         """The port will be appended to `command`."""
-        self.name, self._command = name, command
+        self.name = name
+        self.memory_at_rest = 0.0
+        self._command = command
+        self._variables = variables or {}
 
     def offers(self, workload: Workload) -> bool:
-        return True
+        return workload.max_tokens <= self.max_tokens
 
     def route(self, workload: Workload) -> str:
-        return "/decode" if workload.output == "target_ids" else "/encode"
+        return self.path
 
     def body(self, workload: Workload, texts: list[str]) -> dict[str, Any]:
         if workload.output == "embedding":
@@ -76,7 +82,7 @@ class Server:
             (log := Path(scratch, "log")).open("wb") as output,
             subprocess.Popen(
                 [*self._command, str(self.port)],
-                env=os.environ | NO_TELEMETRY | {"INFINITY_HOME": scratch},
+                env=os.environ | NO_TELEMETRY | self._variables | {"INFINITY_HOME": scratch},
                 stdout=output,
                 stderr=output,
             ) as process,
@@ -136,14 +142,15 @@ class Server:
         return False
 
 
-class Infinity(Server):
+class EmbeddingServer(Server):
+    """One that speaks OpenAI's format."""
+
+    path = "/embeddings"
+    max_tokens = PEER_MAX_TOKENS
     normalizes = True
 
     def offers(self, workload: Workload) -> bool:
-        return workload.output == "embedding" and not workload.long
-
-    def route(self, workload: Workload) -> str:
-        return "/embeddings"
+        return workload.output == "embedding" and super().offers(workload)
 
     def body(self, workload: Workload, texts: list[str]) -> dict[str, Any]:
         return {"input": texts}
@@ -158,7 +165,9 @@ def t5serve(name: str, bundle: Path, device: str, *options: str) -> Server:
 
 def plain(checkpoint: Path, device: str) -> Server:
     script = Path(__file__).with_name("plain_server.py")
-    return Server("plain", [sys.executable, "-P", str(script), str(checkpoint), device])
+    server = Server("plain", [sys.executable, "-P", str(script), str(checkpoint), device])
+    server.max_tokens = LONG_TOKENS  # its memory grows with the square of the length
+    return server
 
 
 def infinity(program: Path, checkpoint: Path, device: str, engine: Literal["torch", "optimum"]) -> Server:
@@ -166,4 +175,4 @@ def infinity(program: Path, checkpoint: Path, device: str, engine: Literal["torc
     options = f"--engine {engine} --no-bettertransformer --dtype float32 --log-level warning --host 127.0.0.1"
     options += " --pooling-method mean" if engine == "optimum" else ""  # it does not read the checkpoint's
     command = [str(program), "v2", "--model-id", str(checkpoint), "--device", device, "--batch-size", batch_size]
-    return Infinity("Infinity" if engine == "torch" else "Infinity ONNX", [*command, *options.split(), "--port"])
+    return EmbeddingServer("Infinity" if engine == "torch" else "Infinity ONNX", [*command, *options.split(), "--port"])

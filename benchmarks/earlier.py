@@ -1,0 +1,37 @@
+"""An earlier commit of t5serve as a peer. It exports its own bundles, and runs on this environment's packages."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.servers import Server
+from t5serve.bundle.manifest import Precision
+from t5serve.settings import Cache
+
+REPOSITORY = Path(__file__).parent.parent
+KERNEL_BUILD = "service/t5serve/runtime/kernels/build.py"
+
+
+def earlier_commit(name: str, commit: str, checkpoint: Path, precision: Precision, options: list[str]) -> Server:
+    source = _check_out(commit)
+    variables = {
+        "PYTHONPATH": os.pathsep.join([str(source / "service"), str(source / "export")]),
+        "T5SERVE_CACHE_DIR": str(source / "bundles"),
+    }
+    t5serve = [sys.executable, "-P", "-m", "t5serve"]
+    model = [str(checkpoint), "--precision", precision]
+    subprocess.run([*t5serve, "export", *model], env=os.environ | variables, check=True, stdout=sys.stderr)
+    return Server(name, [*t5serve, "serve", *model, *options, "--port"], variables)
+
+
+def _check_out(commit: str) -> Path:
+    full_hash = subprocess.check_output(["git", "rev-parse", "--verify", commit], cwd=REPOSITORY, text=True).strip()
+    source = Cache().cache_dir / "commits" / full_hash
+    if not source.exists():
+        archive = subprocess.check_output(["git", "archive", full_hash, "service", "export"], cwd=REPOSITORY)
+        source.mkdir(parents=True)
+        subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
+        if (source / KERNEL_BUILD).exists():
+            subprocess.run([sys.executable, source / KERNEL_BUILD], check=True)
+    return source
