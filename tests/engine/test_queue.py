@@ -12,11 +12,12 @@ from t5serve.engine.queue.job import Job, Turn
 from t5serve.engine.queue.scheduling import choose_batch
 from t5serve.engine.queue.workers import Queue
 from t5serve.errors import DeviceLost, RequestError
-from t5serve.runtime.device import STOCK_CPU
+from t5serve.runtime.cpu import STOCK_TILING
+from t5serve.runtime.device import Tuning
 
 WAIT = 30
 # A request of up to 10 letters is small.
-TUNING = replace(STOCK_CPU, max_batch_tokens=30, num_bulk_batches=1, pads=False)
+TUNING = Tuning(max_batch_tokens=30, num_bulk_batches=1, tiling=None)
 MAX_WAITING = 200
 
 
@@ -252,7 +253,8 @@ def test_closing_finishes_accepted_work_and_refuses_more(toy):
 @given(st.lists(st.lists(st.integers(1, 900), min_size=1), min_size=1), st.booleans())
 def test_a_batch_is_never_empty_and_keeps_to_its_budget_unless_it_is_one_text(requests, pads):
     line = [Job([Word("x" * length) for length in lengths], max_held_bytes=1) for lengths in requests]
-    choice = choose_batch(line, {"express": 0, "bulk": 0}, replace(TUNING, max_batch_tokens=768, pads=pads))
+    tuning = replace(TUNING, max_batch_tokens=768, tiling=STOCK_TILING if pads else None)
+    choice = choose_batch(line, {"express": 0, "bulk": 0}, tuning)
     lengths = []
     for job, count in choice.counts.items():
         lengths += [len(job.take().text) for _ in range(count)]

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 
 from t5serve.engine.engine import Engine
+from t5serve.runtime.cpu import STOCK_TILING
 from tests.support.serving import encode, error_of, in_process, live, metric, wait_until
 
 
 def test_metrics_count_requests_batches_and_padding_under_bounded_labels(tiny_bundle):
     def padding(session):
-        return replace(session, tuning=replace(session.tuning, pads=True))
+        return replace(session, tuning=replace(session.tuning, tiling=STOCK_TILING))
 
     with in_process(tiny_bundle, padding) as client:
         encode(client, input_ids=[[5] * 10, [5] * 30])

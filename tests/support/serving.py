@@ -105,7 +105,7 @@ class _Blocking(httpx.BaseTransport):
 
 def engine_of(folder, wrap_session=lambda session: session, **limits):
     bundle = Bundle.open(folder)
-    session = wrap_session(open_session(bundle, DeviceOptions(device="cpu")))
+    session = wrap_session(open_session(bundle, DeviceOptions(device="cpu", threads=2)))  # batches follow the threads
     return Engine(bundle, session, Limits(**limits))
 
 
