@@ -10,12 +10,24 @@ import t5serve.runtime
 import t5serve_export
 from t5serve.bundle.cache import cache_key
 from t5serve.bundle.source import ExportJob, Source
+from t5serve.runtime.options import DeviceOptions
 from t5serve_export.__main__ import run as run_export
 from tests.support import checkpoints
 from tests.support.serving import in_process, live
 
 for name in [name for name in os.environ if name.startswith("T5SERVE_")]:
     del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernels", choices=["auto", "stock"], default="auto", help="What sessions run by default.")
+
+
+def pytest_configure(config):
+    if config.getoption("--kernels") == "stock":
+        os.environ["T5SERVE_KERNELS"] = "stock"  # for the commands that tests start
+        DeviceOptions.model_fields["kernels"].default = "stock"
+        DeviceOptions.model_rebuild(force=True)
 
 
 @pytest.fixture(scope="session")
