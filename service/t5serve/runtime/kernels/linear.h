@@ -57,8 +57,8 @@ INLINE Index vector_offset(Index v, Index panel_size, Index step = 1) {
 
 // Multiplies a block's rows by one slice of weights. Meanwhile it fetches the next slice, a share with each tile.
 template <class Weight, class Start, class Left, class Finish>
-INLINE void multiply_slice(const Weight* slice, const Weight* next_slice, Index panel_size, Index num_rows,
-                           Index depth, Start start, Left left, Finish finish) {
+INLINE void multiply_slice(const Weight* slice, const Weight* next_slice, Index panel_size, Index num_rows, Index depth,
+                           Start start, Left left, Finish finish) {
     constexpr Index kStep = sizeof(Weight) == 1 ? 2 : 1;  // int8 weights come in pairs
     constexpr Index kRowSize = kPanelWidth * kStep;
     const auto stored = [&](Index k, Index v) { return slice + vector_offset(v, panel_size, kStep) + k * kRowSize; };

@@ -160,10 +160,12 @@ class AttentionOperator {
         attention.max_distance = lookup.size(0) / 2;
         const Index num_positions = 2 * attention.max_distance + 1;
         attention.bucket_lookup = lookup.data<Index>({num_positions});
-        require_within(attention.bucket_lookup, num_positions, 0, attention.num_buckets - 1, "a bucket is out of range");
+        require_within(attention.bucket_lookup, num_positions, 0, attention.num_buckets - 1,
+                       "a bucket is out of range");
 
         const auto* all_tables = tables.data<float>({num_layers, num_heads, kAnySize});
-        const auto* all_masks = Input(context, 9, "head_mask").data<float>({num_layers, attention.num_texts, num_heads});
+        const auto* all_masks =
+            Input(context, 9, "head_mask").data<float>({num_layers, attention.num_texts, num_heads});
         attention.bias_table = all_tables + layer_ * num_heads * attention.num_buckets;
         attention.head_mask = all_masks + layer_ * attention.num_texts * num_heads;
     }
