@@ -15,7 +15,7 @@ from tests.runtime.operators import on_each_build, on_each_build_and_stock, run_
 
 NUM_LAYERS = 2
 TILING = Tiling(max_untiled=16, tile_size=16, key_multiple=8)
-# A tile has 6 rows and 16 or 64 columns, keys come in blocks of 96, and a task takes 256 queries.
+# A tile has 6 rows and 16 or 64 columns, keys come in blocks of 96, and a task takes 512 queries.
 EDGES = [*range(1, 20), 31, 32, 33, 63, 64, 65, 95, 96, 97, 191, 192, 193, 255, 256, 257, 511, 512, 513]
 
 

@@ -13,10 +13,10 @@ from t5serve_export.model.blocks import make_activation
 from tests.runtime.operators import on_each_build, on_each_build_and_stock, run_operator
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
-# Around a tile's 6 rows and a block's 96; a slice's depth of 128 or 256; a tile's 16 or 64 columns and a block's 256.
+# Around a tile's 6 rows and a block's 96; a slice's depth of 128 or 512; a tile's 16 or 64 columns and a block's 512.
 ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 11, 12, 13, 95, 96, 97, 200]
-DEPTHS = [1, 2, 3, 7, 8, 9, 17, 127, 128, 129, 255, 256, 257, 600]
-WIDTHS = [1, 7, 8, 15, 16, 17, 63, 64, 65, 255, 256, 257, 530]
+DEPTHS = [1, 2, 3, 7, 8, 9, 17, 127, 128, 129, 256, 511, 512, 513, 1100]
+WIDTHS = [1, 7, 8, 15, 16, 17, 63, 64, 65, 257, 511, 512, 513, 2100]
 
 
 def store(weight, dtype):

@@ -10,22 +10,22 @@ namespace t5serve {
 // Adding this to a small float rounds it to an integer, which then stands in the sum's lowest bits.
 constexpr float kRounder = 0x1.8p23F;
 
-// e^x for x <= 0, to float's precision. Below e^-60 it is 0, which keeps slow subnormal numbers away.
-INLINE Floats exp_negative(Floats x) {
-    // e^x = 2^n * e^r, where n is an integer and |r| <= ln(2) / 2.
-    const Floats rounded = x * 1.44269504F + kRounder;
-    const Floats n = rounded - kRounder;
-    const Floats r = x - n * 0.693359375F + n * 2.12194440e-4F;
-    const auto two_to_n = Floats((Bits(rounded) + 127) << 23);
+constexpr float kLog2E = 1.44269504F;
 
-    // A polynomial for e^r, by Horner's rule.
-    Floats e_to_r = r * 1.37805939e-3F + 8.37312452e-3F;
-    e_to_r = e_to_r * r + 4.16695364e-2F;
-    e_to_r = e_to_r * r + 1.66664720e-1F;
-    e_to_r = e_to_r * r + 4.99999851e-1F;
-    e_to_r = e_to_r * r + 1.0F;
-    e_to_r = e_to_r * r + 1.0F;
-    return x < -60.0F ? Floats{} : e_to_r * two_to_n;
+// 2^x for x <= 0, within 2e-7 of its value. Below 2^-80 it is 0, which keeps slow subnormal numbers away.
+INLINE Floats exp2_negative(Floats x) {
+    // 2^x = 2^n * 2^r, where n is an integer and |r| <= 1/2. A float's exponent field holds n + 127.
+    const Floats rounded = x + (kRounder + 127);
+    const Floats r = x - (rounded - (kRounder + 127));
+    const auto two_to_n = Floats(Bits(rounded) << 23);
+
+    // The best polynomial of degree 5 for 2^r, by Horner's rule.
+    Floats two_to_r = r * 0.00132647271F + 0.00967151286F;
+    two_to_r = two_to_r * r + 0.0555073375F;
+    two_to_r = two_to_r * r + 0.240222421F;
+    two_to_r = two_to_r * r + 0.693146978F;
+    two_to_r = two_to_r * r + 1.0F;
+    return x < -80.0F ? Floats{} : two_to_r * two_to_n;
 }
 
 INLINE Floats absolute(Floats x) {
@@ -33,7 +33,7 @@ INLINE Floats absolute(Floats x) {
 }
 
 INLINE Floats sigmoid(Floats x) {
-    const Floats small = exp_negative(-absolute(x));
+    const Floats small = exp2_negative(-kLog2E * absolute(x));
     return (x < 0.0F ? small : broadcast(1)) / (1.0F + small);
 }
 
@@ -44,7 +44,7 @@ INLINE Floats normal_cdf(Floats x) {
     series = series * t + 1.781477937F;
     series = series * t - 0.356563782F;
     series = series * t + 0.319381530F;
-    const Floats tail = series * t * 0.398942280F * exp_negative(-0.5F * x * x);
+    const Floats tail = series * t * 0.398942280F * exp2_negative(-0.5F * kLog2E * x * x);
     return x < 0.0F ? tail : 1.0F - tail;
 }
 

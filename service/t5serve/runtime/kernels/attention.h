@@ -2,6 +2,7 @@
 //
 // As in FlashAttention, keys come a block at a time and the softmax is kept up to date as they do, so nothing of
 // size queries x keys is made. Queries lie across a vector's lanes, so the softmax never sums across a vector.
+// Scores are multiplied by log2(e), since a power of 2 is cheaper than a power of e.
 #pragma once
 
 #include <algorithm>
@@ -14,9 +15,10 @@
 
 namespace t5serve {
 
-constexpr Index kQueriesPerTask = 256;
+constexpr Index kQueriesPerTask = 512;
 constexpr Index kKeysPerBlock = 96;
 constexpr Index kHeadsPerLoneQuery = 4;
+constexpr Index kKeysAhead = 6;
 constexpr float kLowestScore = -1e30F;
 
 struct Attention {
@@ -45,9 +47,16 @@ struct Attention {
 
     Index key_offset(Index text, Index key, Index head) const { return offset(key_rows[text * max_keys + key], head); }
 
+    // Rows lie too far apart for the CPU to foresee which comes next.
+    INLINE void prefetch(const float* rows, Index text, Index key, Index head, Index count) const {
+        if (key >= num_keys[text]) return;
+        const float* start = rows + key_offset(text, key, head);
+        for (Index i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(start + i);
+    }
+
     float bias(Index head, Index relative_position) const {
         const Index clipped = std::clamp(relative_position, -max_distance, max_distance);
-        return bias_table[head * num_buckets + bucket_lookup[clipped + max_distance]];
+        return kLog2E * bias_table[head * num_buckets + bucket_lookup[clipped + max_distance]];
     }
 };
 
@@ -73,8 +82,8 @@ struct PerQuery {
 // A tile of queries, and their softmax over the keys so far.
 struct QueryTile {
     PerQuery* queries;  // [d_kv]
-    PerQuery* context;  // [d_kv]: the sum of e^(score - top_score) * value
-    PerQuery total;     // the sum of e^(score - top_score)
+    PerQuery* context;  // [d_kv]: the sum of 2^(score - top_score) * value
+    PerQuery total;     // the sum of 2^(score - top_score)
     PerQuery top_score;
 };
 
@@ -104,12 +113,12 @@ inline void attend_to_block(QueryTile& tile, const KeyBlock block, const float* 
     PerQuery shrink;
     PerQuery total;
     UNROLL for (Index v = 0; v < kTileVectors; v++) {
-        shrink[v] = exp_negative(tile.top_score[v] - top_score[v]);
+        shrink[v] = exp2_negative(tile.top_score[v] - top_score[v]);
         total[v] = Floats{};
     }
     for (Index k = 0; k < block.num_keys; k++) {
         UNROLL for (Index v = 0; v < kTileVectors; v++) {
-            scores[k][v] = exp_negative(scores[k][v] - top_score[v]);
+            scores[k][v] = exp2_negative(scores[k][v] - top_score[v]);
             total[v] += scores[k][v];
         }
     }
@@ -139,10 +148,11 @@ inline void attend_with_many_queries(const Attention attention, const AttentionT
         tiles[index] = {&tile_memory[2 * index * d_kv], &tile_memory[(2 * index + 1) * d_kv], {}, {}};
         for (Floats& score : tiles[index].top_score.vectors) score = broadcast(kLowestScore);
     }
+    const float query_scale = attention.scale * kLog2E;
     for (Index q = 0; q < task.num_queries; q++) {
         const float* query = attention.queries + attention.offset(first_row + q, task.head);
         PerQuery* const transposed = tiles[q / kTileColumns].queries;
-        for (Index d = 0; d < d_kv; d++) transposed[d].set(q % kTileColumns, query[d] * attention.scale);
+        for (Index d = 0; d < d_kv; d++) transposed[d].set(q % kTileColumns, query[d] * query_scale);
     }
 
     KeyBlock block{0, block_memory.data(), block_memory.data() + kKeysPerBlock * d_kv};
@@ -151,6 +161,8 @@ inline void attend_with_many_queries(const Attention attention, const AttentionT
     for (Index first_key = 0; first_key < attention.num_keys[task.text]; first_key += kKeysPerBlock) {
         block.num_keys = std::min(kKeysPerBlock, attention.num_keys[task.text] - first_key);
         for (Index k = 0; k < block.num_keys; k++) {
+            attention.prefetch(attention.keys, task.text, first_key + k + kKeysAhead, task.head, d_kv);
+            attention.prefetch(attention.values, task.text, first_key + k + kKeysAhead, task.head, d_kv);
             const Index offset = attention.key_offset(task.text, first_key + k, task.head);
             std::memcpy(block.keys + k * d_kv, attention.keys + offset, d_kv * sizeof(float));
             std::memcpy(block.values + k * d_kv, attention.values + offset, d_kv * sizeof(float));
@@ -173,12 +185,12 @@ inline void attend_with_many_queries(const Attention attention, const AttentionT
     }
 }
 
-// Turns scores into e^(score - top score), in place, and returns their sum. `count` is a multiple of kLanes.
+// Turns scores into 2^(score - top score), in place, and returns their sum. `count` is a multiple of kLanes.
 inline float exponentiate(float* scores, Index count) {
     const float top_score = *std::max_element(scores, scores + count);
     Floats total{};
     for (Index k = 0; k < count; k += kLanes) {
-        const Floats exponential = exp_negative(load(scores + k) - top_score);
+        const Floats exponential = exp2_negative(load(scores + k) - top_score);
         store(scores + k, exponential);
         total += exponential;
     }
@@ -199,6 +211,7 @@ inline void attend_with_lone_query(const Attention attention, const AttentionTas
     float* const scores = score_memory.data();  // [heads, padded_keys]
 
     for (Index k = 0; k < num_keys; k++) {
+        attention.prefetch(attention.keys, task.text, k + kKeysAhead, task.head, num_heads * d_kv);
         const Index key_offset = attention.key_offset(task.text, k, task.head);
         for (Index h = 0; h < num_heads; h++) {
             const float* query = attention.queries + offset + h * d_kv;
@@ -208,7 +221,7 @@ inline void attend_with_lone_query(const Attention attention, const AttentionTas
                 products += load_up_to(query + d, d_kv - d) * load_up_to(key + d, d_kv - d);
             }
             const float bias = attention.bias(task.head + h, k - position);
-            scores[h * padded_keys + k] = sum_lanes(products) * attention.scale + bias;
+            scores[h * padded_keys + k] = sum_lanes(products) * attention.scale * kLog2E + bias;
         }
     }
 
@@ -221,6 +234,7 @@ inline void attend_with_lone_query(const Attention attention, const AttentionTas
     float* const output = attention.outputs + offset;
     std::fill_n(output, num_heads * d_kv, 0.0F);
     for (Index k = 0; k < num_keys; k++) {
+        attention.prefetch(attention.values, task.text, k + kKeysAhead, task.head, num_heads * d_kv);
         const float* value = attention.values + attention.key_offset(task.text, k, task.head);
         for (Index h = 0; h < num_heads; h++) {
             const float weight = scores[h * padded_keys + k] * factors[h];

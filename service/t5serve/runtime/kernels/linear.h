@@ -21,9 +21,8 @@ constexpr Index kScaleDepth = 128;     // so many int8 weights of a column share
 // One thread computes a block of the output at a time. These sizes keep its inputs and sums in the L2 cache,
 // and one slice of a panel in L1.
 constexpr Index kBlockRows = 96;
-constexpr Index kBlockColumns = 256;
-constexpr Index kSliceDepth = 256;
-constexpr Index kCacheLine = 64;
+constexpr Index kBlockColumns = 512;
+constexpr Index kSliceDepth = 8192 / kTileColumns;
 
 template <class Weight>
 struct Linear {
@@ -71,20 +70,21 @@ INLINE void multiply_slice(const Weight* slice, const Weight* next_slice, Index 
     // The first tile widens the weights as it goes, and keeps them for the others.
     decltype(widen(slice)) widened[kSliceDepth][kTileVectors];
     const Index num_tiles = divide_up(num_rows, kTileRows);
+    const Index height = divide_up(num_rows, num_tiles);  // a tile of few rows would wait for its own sums
     const Index share = divide_up(depth, num_tiles);
     const auto widen_and_keep = [&](Index k, Index v) {
         if (v == 0 && num_tiles == 1) prefetch(k);
         widened[k][v] = widen(stored(k, v));
         return widened[k][v];
     };
-    multiply(0, std::min(num_rows, kTileRows), depth, start, left, widen_and_keep, finish);
+    multiply(0, height, depth, start, left, widen_and_keep, finish);
 
     const auto kept = [&](Index k, Index v) { return widened[k][v]; };
     Index num_fetched = 0;
     for (Index tile = 1; tile < num_tiles; tile++) {
         const Index due = std::min(depth, (tile + 1) * share);
         for (; num_fetched < due; num_fetched += kCacheLine / (kRowSize * sizeof(Weight))) prefetch(num_fetched);
-        multiply(tile * kTileRows, std::min(num_rows, (tile + 1) * kTileRows), depth, start, left, kept, finish);
+        multiply(tile * height, std::min(num_rows, (tile + 1) * height), depth, start, left, kept, finish);
     }
 }
 

@@ -15,6 +15,8 @@ namespace t5serve {
 
 using Index = std::int64_t;
 
+constexpr Index kCacheLine = 64;  // bytes
+
 // A tile of sums, kTileRows by kTileVectors, fills most of the CPU's vector registers.
 #if defined(__AVX512F__)
 constexpr Index kLanes = 16;
