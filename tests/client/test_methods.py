@@ -9,22 +9,23 @@ import pandas
 import pytest
 import torch
 
-from t5serve import BiasResult, Client, DecodeResult, EncodeResult, Error, Model
+from t5serve import BiasResult, Client, DecodeResult, EncodeResult, Error, Model, RerankResult
 from tests.support.checkpoints import prose
-from tests.support.reference import assert_close, reference, tokenizer_of
+from tests.support.reference import assert_close, reference, seq2seq_of, tokenizer_of
 from tests.support.serving import live
 
 # So small that most calls here take several requests.
 SERVER_LIMITS = ["--max-inputs", 7, "--max-body-bytes", 600, "--max-response-bytes", 40000]
+LABELS = "cat,river"  # each is one token of the tiny model
 
 
 @pytest.fixture(scope="module")
 def both(bundle_of, tiny_checkpoint):
     bundle = bundle_of(tiny_checkpoint, decoder=True)
     with (
-        live(bundle, "--max-length", 80, *SERVER_LIMITS) as server,
+        live(bundle, "--max-length", 80, "--rerank-labels", LABELS, *SERVER_LIMITS) as server,
         Client(server.url) as client,
-        Model(bundle, max_length=80) as model,
+        Model(bundle, max_length=80, rerank_labels=LABELS) as model,
     ):
         yield {"Model": model, "Client": client}
 
@@ -83,6 +84,59 @@ def test_each_text_may_have_its_own_head_mask(model, tiny_checkpoint):
     masks = np.random.default_rng(0).integers(0, 2, (20, 2, 3))
     for mask, result in zip(masks, model.encode(["the cat"] * 20, head_mask=masks), strict=True):
         assert_close(result.encoding, reference(tiny_checkpoint, result.input_ids, mask.tolist())["encoding"])
+
+
+@pytest.mark.parametrize("name", ["head_mask", "decoder_head_mask", "cross_attn_head_mask"])
+def test_each_decoded_text_may_have_its_own_masks(model, name):
+    masks = np.random.default_rng(0).uniform(size=(9, 2, 3)).round(1)
+    together = [result.logprobs for result in model.decode(["the cat"] * 9, target=["a river"] * 9, **{name: masks})]
+    alone = [model.decode("the cat", target="a river", **{name: mask})[0].logprobs for mask in masks]
+    assert_close(together, alone, 1e-5)
+    assert np.abs(np.diff(together, axis=0)).max(axis=1).min() > 1e-3
+
+
+@pytest.mark.parametrize("zero", [0, np.zeros((2, 3))])
+def test_without_its_bias_the_model_is_blind_to_order(model, zero):
+    ids = [[5, 6, 7, 8], [8, 7, 6, 5]]
+    forward, backward = model.encode(input_ids=ids, bias_scale=zero)
+    assert_close(forward.encoding, backward.encoding[::-1], 1e-5)
+    assert np.abs(model.encode(input_ids=ids)[0].encoding - forward.encoding).max() > 0.01
+
+
+def test_query_positions_and_head_statistics(model, tiny_checkpoint):
+    [result] = model.encode("the cat sat", output_attentions=True, query_positions=(-1, 0), output_head_stats=True)
+    weights = reference(tiny_checkpoint, result.input_ids)["attentions"]
+    assert_close(result.attentions, weights[:, :, [-1, 0]])
+    assert_close(result.head_entropy, -(weights * np.log(weights)).sum(axis=-1).mean(axis=-1))
+
+
+def mono_t5_logit(checkpoint, query, text):
+    tokenizer = tokenizer_of(checkpoint)
+    ids = tokenizer(f"Query: {query} Document: {text} Relevant:", return_tensors="pt").input_ids
+    logits = seq2seq_of(checkpoint)(ids, decoder_input_ids=torch.tensor([[0]])).logits[0, 0]
+    [yes], [no] = tokenizer(LABELS.split(","), add_special_tokens=False).input_ids
+    return float(logits[yes] - logits[no])
+
+
+def test_rerank_gives_the_callers_indices_best_first(model, tiny_checkpoint):
+    texts = [prose(1 + seed % 4, seed) for seed in range(20)]
+    logits = np.array([mono_t5_logit(tiny_checkpoint, "the cat", text) for text in texts])
+    for raw_scores, expected in [(True, logits), (False, 1 / (1 + np.exp(-logits)))]:
+        ranking = model.rerank("the cat", iter(texts), raw_scores=raw_scores)
+        indices, scores = [result.index for result in ranking], [result.score for result in ranking]
+        assert {type(result) for result in ranking} == {RerankResult}
+        assert sorted(indices) == list(range(20))
+        assert scores == sorted(scores, reverse=True)
+        assert_close(scores, expected[indices])
+    assert model.rerank("the cat", []) == []
+
+
+def test_rerank_refuses_a_long_text_or_cuts_it(model):
+    texts = ["a"] * 11 + ["a " * 100]
+    with pytest.raises(Error, match=r"^Input 11 has \d+ tokens") as caught:
+        model.rerank("the cat", texts)
+    assert (caught.value.code, caught.value.param, caught.value.index) == ("input_too_long", "texts", 11)
+    assert len(model.rerank("the cat", texts, truncate=True)) == 12
 
 
 def test_arguments_may_be_arrays_tensors_ranges_and_columns(model):

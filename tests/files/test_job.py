@@ -57,6 +57,7 @@ def expected_output(model, texts, fields, **options):
             },
             ["embedding", "head_entropy", "head_distance", "head_buckets", "attentions", "position_bias"],
         ),
+        ("--bias-scale 0.5", {"bias_scale": 0.5}, ["encoding"]),
         (
             "--pad-to 12 --padding masked --truncate --prompt cat",
             {"pad_to": 12, "padding": "masked", "truncate": True, "prompt": "cat"},
