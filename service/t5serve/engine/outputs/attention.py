@@ -5,6 +5,7 @@ They are made in blocks of a few heads and rows, so that working memory stays sm
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -36,10 +37,9 @@ class TappedAttention:
 
 @dataclass(frozen=True)
 class Block:
-    layer: int  # a place among the selected layers
     heads: slice  # places among the selected heads
     rows: slice  # places among the query positions
-    weights: Floats  # [heads, rows, keys that are not hidden], before any head mask
+    scores: Floats  # [heads, rows, keys that are not hidden], less each row's highest, so that exp cannot overflow
 
 
 class HeadSelection:
@@ -59,11 +59,14 @@ class HeadSelection:
         """[layers, heads, positions, keys]"""
         num_keys = len(attention.rows("keys", self.layers[0]))
         result = caster.zeros(len(self.layers), len(self.heads), len(positions), num_keys)
-        for block in self.blocks(attention, positions):
-            weights = block.weights
-            if attention.head_mask is not None:
-                weights *= attention.head_mask[self.layers[block.layer], self.heads[block.heads], None, None]
-            caster.cast_into(result[block.layer, block.heads, block.rows, : weights.shape[-1]], name, weights)
+        for place, layer in enumerate(self.layers):
+            for block in self.blocks(attention, layer, positions):
+                weights = np.exp(block.scores, out=block.scores)
+                factors = 1 / weights.sum(axis=-1, keepdims=True)  # the rest of the softmax
+                if attention.head_mask is not None:
+                    factors *= attention.head_mask[layer, self.heads[block.heads], None, None]
+                weights *= factors
+                caster.cast_into(result[place, block.heads, block.rows, : weights.shape[-1]], name, weights)
         return result
 
     def position_bias(self, length: int, positions: Integers, caster: Caster) -> Tensor:
@@ -74,7 +77,7 @@ class HeadSelection:
         result = caster.zeros(len(layers), len(self.heads), len(positions), length)
         for place, layer in enumerate(layers):
             table = caster.cast("position_bias", self.bias.table_of(layer)[self.heads])
-            for heads, rows in self._block_ranges(len(positions), length):
+            for heads, rows in product(*self._block_ranges(len(positions), length)):
                 result[place, heads, rows] = spread(table[heads].take(buckets, axis=1), length)[:, positions[rows]]
         return result
 
@@ -84,24 +87,29 @@ class HeadSelection:
         result = caster.zeros(len(self.layers), len(self.heads), length, self._arch.d_kv)
         for place, layer in enumerate(self.layers):
             by_head = self._by_head(activations[f"{kind}.{layer}"])
-            for heads, rows in self._block_ranges(length, self._arch.d_kv):
+            for heads, rows in product(*self._block_ranges(length, self._arch.d_kv)):
                 caster.cast_into(result[place, heads, rows], kind, by_head[self.heads[heads], rows])
         return result
 
-    def blocks(self, attention: TappedAttention, positions: Integers) -> Iterator[Block]:
-        for place, layer in enumerate(self.layers):
-            queries = self._by_head(attention.rows("queries", layer))
-            keys = self._by_head(attention.rows("keys", layer))[:, : attention.num_keys]
-            num_keys = keys.shape[1]
-            bias = self._scaled_bias(attention, layer, queries.shape[1], num_keys)
-            for heads, rows in self._block_ranges(len(positions), num_keys):
-                index = np.ix_(self.heads[heads], positions[rows])
-                scores = (queries[index] * self._arch.attention_scale) @ keys[self.heads[heads]].mT
+    def blocks(self, attention: TappedAttention, layer: int, positions: Integers) -> Iterator[Block]:
+        """One layer's scores, before the softmax."""
+        queries = self._by_head(attention.rows("queries", layer))
+        keys = self._by_head(attention.rows("keys", layer))[:, : attention.num_keys]
+        num_keys = keys.shape[1]
+        bias = self._scaled_bias(attention, layer, queries.shape[1], num_keys)
+        head_ranges, row_ranges = self._block_ranges(len(positions), num_keys)
+        for heads in head_ranges:
+            scaled_keys = keys[self.heads[heads]]
+            scaled_keys *= self._arch.attention_scale
+            for rows in row_ranges:
+                index = (np.array(self.heads[heads])[:, None], positions[rows])
+                scores = queries[index] @ scaled_keys.mT
                 if bias is not None:
                     scores += bias[index]
                 if attention.causal:
                     scores[:, np.arange(num_keys) > positions[rows, None]] = -np.inf
-                yield Block(place, heads, rows, _softmax(scores))
+                scores -= scores.max(axis=-1, keepdims=True)
+                yield Block(heads, rows, scores)
 
     def _scaled_bias(self, attention: TappedAttention, layer: int, num_queries: int, num_keys: int) -> Floats | None:
         """[all heads, queries, keys], as a view."""
@@ -113,24 +121,18 @@ class HeadSelection:
         buckets = self.bias.buckets(diagonals(num_queries, num_keys))
         return spread(table.take(buckets, axis=1), num_keys)
 
-    def _block_ranges(self, num_rows: int, num_columns: int) -> Iterator[tuple[slice, slice]]:
-        """Ranges of the selected heads and of the rows, which together cover them all."""
+    def _block_ranges(self, num_rows: int, num_columns: int) -> tuple[list[slice], list[slice]]:
+        """Ranges of the selected heads, and ranges of the rows. A block is one of each."""
         d_kv = self._arch.d_kv
         rows_per_block = min(num_rows, max(d_kv, BLOCK_VALUES // num_columns))
         # A block also holds copies of its heads' queries and keys.
         heads_per_block = max(1, BLOCK_VALUES // (max(rows_per_block, d_kv) * max(num_columns, d_kv)))
-        for first_head in range(0, len(self.heads), heads_per_block):
-            for first_row in range(0, num_rows, rows_per_block):
-                yield slice(first_head, first_head + heads_per_block), slice(first_row, first_row + rows_per_block)
+        return _ranges(len(self.heads), heads_per_block), _ranges(num_rows, rows_per_block)
 
     def _by_head(self, rows: Floats) -> Floats:
         """[n, all heads * d_kv] -> [all heads, n, d_kv], as a view."""
         return rows.reshape(len(rows), -1, self._arch.d_kv).swapaxes(0, 1)
 
 
-def _softmax(scores: Floats) -> Floats:
-    """In place, along the last axis."""
-    scores -= scores.max(axis=-1, keepdims=True)
-    np.exp(scores, out=scores)
-    scores *= 1 / scores.sum(axis=-1, keepdims=True)
-    return scores
+def _ranges(count: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
