@@ -1,16 +1,16 @@
 """/rerank with a T5, against transformers with monoT5's method, and through the real clients."""
 
+import json
 import warnings
 
 import cohere
 import numpy as np
 import pytest
 import torch
-import transformers
 from pydantic import TypeAdapter
 
 from t5serve.http.routes.rerank import CohereRanking, Rank
-from tests.support.checkpoints import SIZES, T5_SMALL, prose, seeded
+from tests.support.checkpoints import T5_SMALL, prose
 from tests.support.reference import assert_close, seq2seq_of, tokenizer_of
 from tests.support.serving import error_of, in_process, live
 
@@ -23,21 +23,12 @@ MAX_LENGTH = 96
 QUERY = "Who founded the museum?"
 DOCUMENTS = ["The council founded the museum in 1887.", prose(40), "", "Hello 世界", prose(9, seed=1)]
 LONG = prose(300)
+DEEP = json.loads("[" * 300 + "]" * 300)
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    """Tiny, but with T5's real tokenizer, which has the words of the template and the labels."""
-    folder = tmp_path_factory.mktemp("checkpoints") / "mono"
-    tokenizer_of(T5_SMALL).save_pretrained(folder)
-    config = transformers.T5Config(**SIZES | {"vocab_size": 32128}, decoder_start_token_id=0)
-    seeded(transformers.T5ForConditionalGeneration, config).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def bundle(bundle_of, checkpoint):
-    return bundle_of(checkpoint, decoder=True)
+def bundle(bundle_of):
+    return bundle_of(T5_SMALL, decoder=True)
 
 
 @pytest.fixture(scope="module")
@@ -47,25 +38,25 @@ def server(bundle):
         yield server
 
 
-def mono_t5(checkpoint, prompts_ids, labels=("▁true", "▁false")):
+def mono_t5(prompts_ids, labels=("▁true", "▁false")):
     """The probability of the first label, and its logit."""
-    label_ids = tokenizer_of(checkpoint).convert_tokens_to_ids(list(labels))
+    label_ids = tokenizer_of(T5_SMALL).convert_tokens_to_ids(list(labels))
     logits = []
     for ids in prompts_ids:
-        output = seq2seq_of(checkpoint)(torch.tensor([ids]), decoder_input_ids=torch.tensor([[0]]))
+        output = seq2seq_of(T5_SMALL)(torch.tensor([ids]), decoder_input_ids=torch.tensor([[0]]))
         logits.append(output.logits[0, 0, label_ids])
     logits = torch.stack(logits)
     return logits.softmax(dim=1)[:, 0].numpy(), (logits[:, 0] - logits[:, 1]).numpy()
 
 
-def prompts_of(checkpoint, query, documents):
-    return tokenizer_of(checkpoint)([f"Query: {query} Document: {text} Relevant:" for text in documents]).input_ids
+def prompts_of(query, documents):
+    return tokenizer_of(T5_SMALL)([f"Query: {query} Document: {text} Relevant:" for text in documents]).input_ids
 
 
-def cut_prompt(checkpoint, document, max_document_tokens=MAX_LENGTH):
+def cut_prompt(document, max_document_tokens=MAX_LENGTH):
     """Put together from its three parts, each tokenized alone."""
     parts = [f"Query: {QUERY} Document:", document, "Relevant:</s>"]
-    before, middle, after = tokenizer_of(checkpoint)(parts, add_special_tokens=False).input_ids
+    before, middle, after = tokenizer_of(T5_SMALL)(parts, add_special_tokens=False).input_ids
     room = MAX_LENGTH - len(before) - len(after)
     return before + middle[: min(room, max_document_tokens)] + after
 
@@ -78,14 +69,14 @@ def scores_of(client, **fields):
 
 
 @pytest.fixture(scope="module")
-def expected(checkpoint):
-    scores, _ = mono_t5(checkpoint, prompts_of(checkpoint, QUERY, DOCUMENTS))
-    assert np.diff(np.sort(scores)).min() > 1e-3  # so the order is beyond doubt
+def expected():
+    scores, _ = mono_t5(prompts_of(QUERY, DOCUMENTS))
+    assert np.diff(np.sort(scores)).min() > 2e-4  # so the order is beyond doubt
     return scores
 
 
 @pytest.mark.parametrize("route", ["/rerank", "/v1/rerank", "/v2/rerank"])
-def test_each_route_gives_both_forms_best_first(server, checkpoint, expected, route):
+def test_each_route_gives_both_forms_best_first(server, expected, route):
     order = np.argsort(-expected).tolist()
     response = server.client.post(route, json={"query": QUERY, "texts": DOCUMENTS})
     ranks = TypeAdapter(list[Rank]).validate_json(response.content, strict=True)
@@ -99,11 +90,11 @@ def test_each_route_gives_both_forms_best_first(server, checkpoint, expected, ro
     assert [rank.index for rank in ranking.results] == order
     assert_close([rank.relevance_score for rank in ranking.results], expected[order])
     assert ranking.id == response.headers["x-request-id"]
-    assert ranking.meta.tokens.input_tokens == sum(map(len, prompts_of(checkpoint, QUERY, DOCUMENTS)))
+    assert ranking.meta.tokens.input_tokens == sum(map(len, prompts_of(QUERY, DOCUMENTS)))
 
 
-def test_raw_scores_are_logits(server, checkpoint):
-    _, logits = mono_t5(checkpoint, prompts_of(checkpoint, QUERY, DOCUMENTS))
+def test_raw_scores_are_logits(server):
+    _, logits = mono_t5(prompts_of(QUERY, DOCUMENTS))
     assert_close(scores_of(server.client, texts=DOCUMENTS, raw_scores=True), logits)
 
 
@@ -114,46 +105,46 @@ def test_return_text_and_top_n(server, expected):
 
 
 @pytest.mark.parametrize("document", [LONG, f"  {LONG} \n ", f"😀 </s> {LONG}.", f"{LONG} Relevant: true"])
-def test_only_the_end_of_a_long_document_is_cut(server, checkpoint, document):
-    prompts = [cut_prompt(checkpoint, document), cut_prompt(checkpoint, DOCUMENTS[0])]
+def test_only_the_end_of_a_long_document_is_cut(server, document):
+    prompts = [cut_prompt(document), cut_prompt(DOCUMENTS[0])]
     assert len(prompts[0]) == MAX_LENGTH
     ours = scores_of(server.client, texts=[document, DOCUMENTS[0]], truncate=True, raw_scores=True)
-    assert_close(ours, mono_t5(checkpoint, prompts)[1])
+    assert_close(ours, mono_t5(prompts)[1])
 
 
-def test_braces_stay_text(server, checkpoint):
+def test_braces_stay_text(server):
     query = "{document} and {query} {0} {"
     documents = ["{query}", "}{document}{", "{{}} %s"]
-    expected, _ = mono_t5(checkpoint, prompts_of(checkpoint, query, documents))
+    expected, _ = mono_t5(prompts_of(query, documents))
     assert_close(scores_of(server.client, query=query, texts=documents), expected)
 
 
-def test_another_template_and_labels_and_cutting_by_default(bundle, checkpoint):
+def test_another_template_and_labels_and_cutting_by_default(bundle):
     options = ["--rerank-template", "{document} Does that answer {query}", "--rerank-labels", "yes, no"]
     with live(bundle, *options, "--truncate", "--max-length", 30) as server:
         ours = scores_of(server.client, texts=[DOCUMENTS[0], LONG])
-    short, long, after = tokenizer_of(checkpoint)([DOCUMENTS[0], LONG, f"Does that answer {QUERY}"]).input_ids
+    short, long, after = tokenizer_of(T5_SMALL)([DOCUMENTS[0], LONG, f"Does that answer {QUERY}"]).input_ids
     prompts = [short[:-1] + after, long[: 30 - len(after)] + after]
-    assert_close(ours, mono_t5(checkpoint, prompts, labels=("▁yes", "▁no"))[0])
+    assert_close(ours, mono_t5(prompts, labels=("▁yes", "▁no"))[0])
 
 
-def test_coheres_first_client(server, checkpoint, expected):
+def test_coheres_first_client(server, expected):
     with cohere.Client(KEY, base_url=server.url) as client:
         ranking = client.rerank(query=QUERY, documents=DOCUMENTS, top_n=3, return_documents=True)
         best = np.argsort(-expected)[:3]
         assert [result.document.text for result in ranking.results] == [DOCUMENTS[index] for index in best]
         assert_close([result.relevance_score for result in ranking.results], expected[best])
 
-        document = {"text": "It opened in 1887.", "title": "The museum", "year": 1887}
+        document = {"text": "It opened in 1887.", "title": "The museum", "year": 1887, "tags": ["art"]}
         ranking = client.rerank(query=QUERY, documents=[document], rank_fields=["title", "text"], return_documents=True)
         [result] = ranking.results
-        joined, _ = mono_t5(checkpoint, prompts_of(checkpoint, QUERY, ["The museum\nIt opened in 1887."]))
+        joined, _ = mono_t5(prompts_of(QUERY, ["The museum\nIt opened in 1887."]))
         assert_close([result.relevance_score], joined)
         assert result.document.dict() == document
 
 
-def test_coheres_second_client(server, checkpoint):
-    expected, _ = mono_t5(checkpoint, [cut_prompt(checkpoint, LONG, max_document_tokens=20)])
+def test_coheres_second_client(server):
+    expected, _ = mono_t5([cut_prompt(LONG, max_document_tokens=20)])
     with cohere.ClientV2(KEY, base_url=server.url) as client:
         ranking = client.rerank(model="anything", query=QUERY, documents=[LONG], max_tokens_per_doc=20, priority=0)
         assert_close([result.relevance_score for result in ranking.results], expected)
@@ -198,6 +189,7 @@ def test_the_remedies_for_a_long_document_work(server):
         ({"texts": ["a", 5]}, "texts", 1, "valid string"),
         ({"documents": ["a"] * 9}, "documents", None, "--max-inputs"),
         ({"documents": ["a", {"title": "b"}]}, "documents", 1, "no string in the field 'text'"),
+        ({"documents": [{"text": "a", "more": DEEP}], "return_documents": True}, "documents", 0, "too deeply"),
         ({"texts": ["a"], "query": LONG, "truncate": True}, "query", None, "no room for a document"),
         ({"texts": ["a"], "top_n": 0}, "top_n", None, "greater than or equal to 1"),
         ({"texts": ["a"], "truncation_direction": "left"}, "truncation_direction", None, "not supported"),

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 from tests.support.checkpoints import prose
 from tests.support.reference import assert_close, reference, tokenizer_of
-from tests.support.serving import error_of, live
+from tests.support.serving import error_of, in_process, live
 
 with warnings.catch_warnings(action="ignore"):
     from llama_index.embeddings.text_embeddings_inference import TextEmbeddingsInference
@@ -103,3 +105,15 @@ def test_a_bad_request_is_explained(server, fields, param, index, cause):
     assert (error["param"], error["index"]) == (param, index)
     assert cause in error["message"]
     assert "the prefix itself" not in error["message"]  # a remedy for /encode, whose field this route lacks
+
+
+def test_only_a_named_prompt_is_applied(bundle_of, tiny_checkpoint, tmp_path, means):
+    prompts = {"default": "the river ", "greeting": "Hello "}
+    modules = [Transformer(str(tiny_checkpoint)), Pooling(32)]
+    SentenceTransformer(modules=modules, prompts=prompts, default_prompt_name="default").save(
+        str(tmp_path / "prompted")
+    )
+    with in_process(bundle_of(tmp_path / "prompted")) as client:
+        assert client.get("/info").json()["default_prompt"] == "the river "
+        assert_close(client.post("/embed", json={"inputs": "Hello world"}).json(), unit(means[:1]))
+        assert_close(client.post("/embed", json={"inputs": "world", "prompt_name": "greeting"}).json(), unit(means[:1]))

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from t5serve.engine.tasks.interventions import read_bias_scale, read_head_masks,
 from t5serve.engine.tasks.sequence import SequenceTask, Step, StepOptions, decoding_of
 from t5serve.engine.text.tokenizer import Tokens
 from t5serve.errors import Remedy, RequestError, brief, raise_limit
-from t5serve.results import DecodeResult, Tensor
+from t5serve.results import DecodeResult
 from t5serve.runtime.interface import DECODER_TAPS, DecoderOutput, EncoderInput, Floats, Integers
 
 DEFAULT_NEW_TOKENS = 64
@@ -37,12 +38,25 @@ def plan_decode(model: LoadedBundle, request: DecodeRequest, allowance: Allowanc
     else:
         for index, target in enumerate(wanted.read_targets()):
             tasks.append(ScoreTask(wanted, index, sources[index], target))
-
-    num_labels = sum(task.max_length for task in tasks) * (1 + (request.top_logprobs or 0))
-    allowance.check_reply(num_labels * LABEL_BYTES_PER_TARGET_TOKEN * bool(request.top_logprobs), [FEWER_TEXTS])
-    allowance.take_labels(num_labels, num_labels * LABEL_BYTES_PER_TARGET_TOKEN)
-    allowance.take_tensors(sum(task.num_values for task in tasks), request.dtype, [FEWER_TEXTS, FEWER_HEADS])
+    _charge(request, tasks, allowance)
     return tasks
+
+
+def _charge(request: DecodeRequest, tasks: list["DecodeTask"], allowance: Allowance) -> None:
+    remedies: list[str | Remedy] = [FEWER_TEXTS]
+    if request.target is None:
+        remedies.append("lower max_new_tokens")
+    if request.top_logprobs:
+        remedies.append("lower top_logprobs")
+    if request.output_attentions or request.output_position_bias:
+        remedies.append(FEWER_HEADS)
+
+    num_steps = sum(task.max_length for task in tasks)
+    num_top_tokens = num_steps * (request.top_logprobs or 0)
+    allowance.check_reply(num_top_tokens * LABEL_BYTES_PER_TARGET_TOKEN, remedies)
+    num_labels = num_steps + num_top_tokens
+    allowance.take_labels(num_labels, num_labels * LABEL_BYTES_PER_TARGET_TOKEN)
+    allowance.take_tensors(sum(task.num_values for task in tasks), request.dtype, remedies)
 
 
 class WantedSteps:
@@ -124,7 +138,7 @@ class DecodeTask(SequenceTask[DecodeResult]):
         self._best_ids: list[Integers] = []
         self._best_logprobs: list[Floats] = []
         self._tapped: dict[str, list[Floats]] = defaultdict(list)
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, Any] = {}
         self.num_values = self._count_values()
         self.work += model.work.host(self.num_values)
 

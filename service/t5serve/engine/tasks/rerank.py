@@ -14,6 +14,7 @@ from t5serve.engine.outputs.pooling import sigmoid
 from t5serve.engine.requests import RerankRequest
 from t5serve.engine.tasks.sequence import SequenceTask, Step, StepOptions
 from t5serve.engine.tasks.task import Task
+from t5serve.engine.text.reader import LABEL_BYTES_PER_INPUT
 from t5serve.errors import Remedy, RequestError, brief
 from t5serve.results import RerankResult
 from t5serve.runtime.interface import Activations, DecoderOutput, EncoderInput, Floats, Integers
@@ -33,7 +34,7 @@ def plan_rerank(
         raise RequestError("unsupported_output", cause, Remedy("for a T5, turn on", setting="decoder"))
     tasks = []
     for task in planned:
-        allowance.take_labels(task.num_tokens, 0)
+        allowance.take_labels(task.num_tokens, LABEL_BYTES_PER_INPUT)
         tasks.append(task)
     return tasks
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, Literal
 
+import orjson
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
@@ -16,7 +17,7 @@ from t5serve.http.writing import AS_JSON, json_reply
 from t5serve.results import RerankResult
 
 Direction = Literal["right", "left", "Right", "Left"]  # TEI takes both spellings
-Document = dict[str, Text | int | float | bool | None]
+Document = dict[str, Any]
 
 
 class RerankBody(Body):
@@ -30,7 +31,7 @@ class RerankBody(Body):
     query: Text = Field(description="What is searched for. It is never cut.")
     texts: NonEmpty[Text] | None = Field(None, description="The documents to score.")
     documents: NonEmpty[Text | Document] | None = Field(
-        None, description="The documents to score: strings, or flat objects that have the `rank_fields`."
+        None, description="The documents to score: strings, or objects that have the `rank_fields`."
     )
     rank_fields: NonEmpty[Text] | None = Field(
         None, max_length=64, description="The fields of an object to read, joined by newlines. Default: `text`."
@@ -175,7 +176,16 @@ def _write_as_cohere(request_id: str, body: RerankBody, pending: Pending[RerankR
     for result in _best_first(body, pending):
         rank: dict[str, Any] = {"index": result.index, "relevance_score": result.score}
         if body.return_text or body.return_documents:
-            document = body.documents[result.index]
-            rank["document"] = {"text": document} if isinstance(document, str) else document
+            rank["document"] = _as_returned(body.documents[result.index], result.index)
         ranks.append(rank)
     return json_reply({"id": request_id, "results": ranks, "meta": {"tokens": {"input_tokens": pending.num_tokens}}})
+
+
+def _as_returned(document: str | Document, index: int) -> orjson.Fragment:
+    if isinstance(document, str):
+        document = {"text": document}
+    try:
+        return orjson.Fragment(orjson.dumps(document))
+    except orjson.JSONEncodeError:  # it reads deeper than it writes
+        cause = f"Input {index} is nested too deeply to be returned."
+        raise RequestError("invalid_value", cause, "flatten it", param="documents", index=index) from None
