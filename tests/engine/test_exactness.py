@@ -50,6 +50,7 @@ def test_every_output_matches(model, length):
     assert_matches(encode(client, input_ids=ids, **EVERYTHING)[0], reference(checkpoint, ids))
 
 
+@pytest.mark.parametrize("model", ["tiny", T5_SMALL, pytest.param(FLAN_SMALL, marks=pytest.mark.slow)], indirect=True)
 def test_the_longest_default_text_matches(model):
     checkpoint, client = model
     [result] = encode(

@@ -78,3 +78,23 @@ def assert_close_by_row(ours, theirs, tolerance=1e-4):
     scale = np.abs(theirs).max(axis=-1, keepdims=True)
     assert np.shape(ours) == theirs.shape
     assert_close(ours / scale, theirs / scale, tolerance)
+
+
+def decoder_reference(model, input_ids, target_ids):
+    """One sequence's tensors, named as in a result of /decode, and `all_logprobs`: [m, vocabulary]."""
+    with torch.inference_mode():
+        labels = torch.tensor([target_ids])
+        output = model(torch.tensor([input_ids]), labels=labels, output_attentions=True, use_cache=False)
+    all_logprobs = output.logits[0].log_softmax(-1).numpy()
+    return {
+        "all_logprobs": all_logprobs,
+        "logprobs": all_logprobs[range(len(target_ids)), target_ids],
+        "attentions": torch.cat(output.decoder_attentions).numpy(),
+        "cross_attentions": torch.cat(output.cross_attentions).numpy(),
+    }
+
+
+def greedy_ids(model, input_ids, max_new_tokens):
+    """Without a KV cache: transformers' fails on a umT5 whose decoder is deeper than its encoder."""
+    output = model.generate(torch.tensor([input_ids]), max_new_tokens=max_new_tokens, num_beams=1, use_cache=False)
+    return output[0, 1:].tolist()
