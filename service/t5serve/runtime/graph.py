@@ -61,6 +61,8 @@ def _session_options(device: Device, weights_name: str, weights: mmap.mmap) -> o
     options.intra_op_num_threads = device.threads
     # Between runs the cores belong to tokenizing and serializing.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # An idle thread waits this long for the next operator. Any longer, it takes a core from another batch.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
     # A memory plan holds for one set of shapes, and ours never repeat: the plans would only pile up.
     options.enable_mem_pattern = False
     # The default order runs the taps last, and so keeps every layer's queries, keys and values alive.
