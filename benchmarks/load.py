@@ -1,7 +1,8 @@
-"""How the server bears five times the load that it can serve, and a long run of mixed requests."""
+"""How the server bears five times the load that it can serve, a long run, and heavy work beside small requests."""
 
 import asyncio
 import random
+import sys
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -14,7 +15,9 @@ import uvloop
 
 from benchmarks import servers
 from benchmarks.corpus import Corpus, load_corpus
+from benchmarks.mixed import mixed
 from benchmarks.models import bundle_of, checkpoint_of
+from benchmarks.pool import Pool
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload
 from t5serve.bundle.source import DEFAULT_MODEL
@@ -31,29 +34,16 @@ OPTIONS: list[dict[str, Any]] = [
 ]
 
 
-class Pool:
-    """Bare keep-alive connections: a full HTTP client would take the cores that the server is measured on."""
-
-    def __init__(self, port: int) -> None:
-        self._port = port
-        self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
-
-    async def send(self, target: str, body: bytes = b"") -> tuple[int, bytes]:
-        reader, writer = self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
-        writer.write(f"{target} HTTP/1.1\r\nHost: bench\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
-        head = await reader.readuntil(b"\r\n\r\n")
-        reply = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        self._idle.append((reader, writer))
-        return int(head.split()[1]), reply
-
-
 async def overload(server: Server, texts: list[str], seconds: int) -> None:
     """Requests arrive on a fixed schedule, whether or not the earlier ones were answered."""
     closed_loop = Workload("best", [[text] for text in texts], clients=16)
     runs = [server.run(closed_loop) for _ in range(3)]
-    best, pool = len(texts) / min(run.seconds for run in runs), Pool(server.port)
+    best = len(texts) / min(run.seconds for run in runs)
+    pool = Pool(server.port)
     latencies: dict[int | str, list[float]] = defaultdict(list)
-    finished, memory, errors = [], [], [0.0]
+    finished = []
+    memory = []
+    errors = [0.0]
 
     async def encode(index: int, due: float) -> None:
         status, reply = await pool.send("POST /encode", orjson.dumps({"text": texts[index], "pooling": "mean"}))
@@ -67,7 +57,8 @@ async def overload(server: Server, texts: list[str], seconds: int) -> None:
         latencies["/health" if status == 200 else f"/health {status}"].append(time.perf_counter() - due)
         memory.append(server.memory()[0])
 
-    rng, start = random.Random(0), time.perf_counter()
+    rng = random.Random(0)
+    start = time.perf_counter()
     async with asyncio.TaskGroup() as tasks:
         for number in range(round(OVERLOAD * best * seconds)):
             due = start + number / (OVERLOAD * best)
@@ -87,7 +78,9 @@ async def overload(server: Server, texts: list[str], seconds: int) -> None:
 
 
 async def soak(server: Server, corpus: Corpus, count: int) -> None:
-    rng, pool, memory = random.Random(0), Pool(server.port), []
+    rng = random.Random(0)
+    pool = Pool(server.port)
+    memory = []
     statuses: Counter[int] = Counter()
     numbers = iter(range(1, count + 1))
 
@@ -100,7 +93,7 @@ async def soak(server: Server, corpus: Corpus, count: int) -> None:
                 memory.append(server.memory()[0])
 
     await asyncio.gather(*(client() for _ in range(8)))
-    print(f"{count} mixed requests, by status: {dict(statuses)}")
+    print(f"{count} varied requests, by status: {dict(statuses)}")
     print("  MB, after each tenth:", *(f"{size:.0f}" for size in memory), f"({memory[-1] / memory[0] - 1:+.1%})")
 
 
@@ -109,14 +102,24 @@ async def soak(server: Server, corpus: Corpus, count: int) -> None:
 @click.option("--corpus", type=click.Path(exists=True, path_type=Path), help="A file in SQuAD's format.")
 @click.option("--seconds", type=click.IntRange(0), default=60, show_default=True, help="Of overload; 0 skips it.")
 @click.option("--requests", type=click.IntRange(0), default=20_000, show_default=True, help="In the long run.")
-def main(model: str, corpus: Path | None, seconds: int, requests: int) -> None:
-    texts, server = load_corpus(corpus), servers.t5serve("t5serve", bundle_of(checkpoint_of(model)).folder, "cpu")
+@click.option(
+    "--mixed-seconds", type=click.IntRange(0), default=20, show_default=True, help="Of each heavy work; 0 skips them."
+)
+@click.option("--decoder/--no-decoder", default=True, show_default=True, help="Whether /decode is among that work.")
+def main(model: str, corpus: Path | None, seconds: int, requests: int, mixed_seconds: int, decoder: bool) -> None:
+    texts = load_corpus(corpus)
+    bundle = bundle_of(checkpoint_of(model), decoder=decoder)
+    server = servers.t5serve("t5serve", bundle.folder, "cpu")
     if seconds:
         with server.running():
             uvloop.run(overload(server, texts.paragraphs, seconds))
     if requests >= 10:
         with server.running():
             uvloop.run(soak(server, texts, requests))
+    if mixed_seconds:
+        with server.running():
+            if not uvloop.run(mixed(server, bundle.manifest, texts, mixed_seconds)):
+                sys.exit("A bound was missed.")
 
 
 if __name__ == "__main__":
