@@ -126,7 +126,7 @@ def stop_inference(replica):
     def stop(_):
         gc.unfreeze()  # Ray hides what a replica's start made from the collector
         (engine,) = [thing for thing in gc.get_objects() if type(thing) is Engine]
-        engine.__exit__(None, None, None)
+        engine.close()
 
     ray.get(ray.get_actor(replica["actor_name"], namespace="serve").__ray_call__.remote(stop))
 
@@ -166,6 +166,8 @@ def scenario(bundle, folder):
     wait_until(lambda: command.poll() is not None or answers(client))
 
     error_of(client.get("/info"), 401)
+    assert client.get("/health", headers={"X-Request-Id": "job-7"}).headers.get_list("X-Request-Id") == ["job-7"]
+    assert len(client.get("/health").headers.get_list("X-Request-Id")) == 1
     error_of(client.get("/private-words", headers=KEY), 404)
     assert error_of(client.post("/encode", json={"text": "a " * 400}, headers=KEY), 422)["code"] == "input_too_long"
     assert client.get("/info", headers=KEY).json()["limits"]["max_length"] == 300
