@@ -1,9 +1,11 @@
 """The steps from a checkpoint to a verified bundle."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from t5serve.bundle import folder as bundle
 from t5serve.bundle.manifest import Manifest, Precision
@@ -24,16 +26,19 @@ from t5serve_export.verify.reference import Reference, run_reference
 
 def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path) -> Manifest:
     """Fill an empty folder. The manifest comes last, once the rest has passed the check."""
+    # These read no data, so a checkpoint with a faulty tensor is refused before anything long begins.
+    encoder_weights = stack_weights(checkpoint, "encoder")
+    decoder_weights = stack_weights(checkpoint, "decoder") if checkpoint.decoding else {}
+
     with step("Building the tokenizer"):
-        tokenizer = load_reference_tokenizer(checkpoint)
-        save_tokenizer(tokenizer, checkpoint.architecture.vocab_size, folder / bundle.TOKENIZER)
-        if checkpoint.decoding:
-            vocab_size = checkpoint.decoding.architecture.vocab_size
-            save_tokenizer(tokenizer, vocab_size, folder / bundle.TARGET_TOKENIZER, target=True)
-    _write_encoder(checkpoint, source.precision, folder)
+        tokenizer = _write_tokenizers(checkpoint, folder)
     manifest = _describe(source, checkpoint, tokenizer)
+    with step("Writing the encoder"):
+        _write_encoder(manifest, encoder_weights, folder)
+        save_bias(checkpoint, folder / bundle.BIAS)
+        save_modules(checkpoint, folder / bundle.MODULES)
     if checkpoint.decoding:
-        manifest = _add_decoder(manifest, checkpoint, source.precision, folder)
+        manifest = _write_decoder(manifest, decoder_weights, source.precision, folder)
 
     with step("Running transformers"):
         reference = run_reference(checkpoint, tokenizer)
@@ -41,29 +46,39 @@ def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path) -> Manife
         manifest = _check(manifest, reference, folder)
     except DecoderTooRough as cause:
         note(f"{cause} So it stays in fp32.")
-        manifest = _check(_add_decoder(manifest, checkpoint, "fp32", folder), reference, folder)
+        manifest = _write_decoder(manifest, decoder_weights, "fp32", folder)
+        manifest = _check(manifest, reference, folder)
     bundle.write_manifest(folder, manifest)
     return manifest
 
 
-def _write_encoder(checkpoint: Checkpoint, precision: Precision, folder: Path) -> None:
-    with step("Tracing the encoder to ONNX"):
-        with torch.device("meta"):
-            encoder = Encoder(checkpoint.architecture)
-        write_stack(encoder, stack_weights(checkpoint, "encoder"), precision, folder, bundle.ENCODER)
-        save_bias(checkpoint, folder / bundle.BIAS)
-        save_modules(checkpoint, folder / bundle.MODULES)
+def _write_tokenizers(checkpoint: Checkpoint, folder: Path) -> Any:
+    """Returns transformers' tokenizer, from which they are made."""
+    tokenizer = load_reference_tokenizer(checkpoint)
+    save_tokenizer(tokenizer, checkpoint.architecture.vocab_size, folder / bundle.TOKENIZER)
+    if checkpoint.decoding:
+        vocab_size = checkpoint.decoding.architecture.vocab_size
+        save_tokenizer(tokenizer, vocab_size, folder / bundle.TARGET_TOKENIZER, target=True)
+    return tokenizer
 
 
-def _add_decoder(manifest: Manifest, checkpoint: Checkpoint, precision: Precision, folder: Path) -> Manifest:
-    assert checkpoint.decoding
-    with step("Tracing the decoder to ONNX"):
+def _write_encoder(manifest: Manifest, weights: Mapping[str, Tensor], folder: Path) -> None:
+    with torch.device("meta"):
+        encoder = Encoder(manifest.architecture)
+    write_stack(encoder, weights, manifest.precision, folder, bundle.ENCODER)
+
+
+def _write_decoder(manifest: Manifest, weights: Mapping[str, Tensor], precision: Precision, folder: Path) -> Manifest:
+    """Replaces any decoder in the folder. Returns the manifest with this one's precision."""
+    assert manifest.decoding
+    with step("Writing the decoder"):
         with torch.device("meta"):
-            decoder = Decoder(checkpoint.decoding.architecture)
+            decoder = Decoder(manifest.decoding.architecture)
         for name in bundle.DECODER:
             (folder / name).unlink(missing_ok=True)
-        write_stack(decoder, stack_weights(checkpoint, "decoder"), precision, folder, bundle.DECODER)
-    return manifest.model_copy(update={"decoding": checkpoint.decoding.model_copy(update={"precision": precision})})
+        write_stack(decoder, weights, precision, folder, bundle.DECODER)
+    decoding = manifest.decoding.model_copy(update={"precision": precision})
+    return manifest.model_copy(update={"decoding": decoding})
 
 
 def _describe(source: Source, checkpoint: Checkpoint, tokenizer: Any) -> Manifest:
@@ -81,6 +96,7 @@ def _describe(source: Source, checkpoint: Checkpoint, tokenizer: Any) -> Manifes
         tokenization=describe_tokenizer(tokenizer),
         sentence=checkpoint.sentence.model if checkpoint.sentence else None,
         classifier=checkpoint.classifier,
+        decoding=checkpoint.decoding,
         checksums={},
     )
 

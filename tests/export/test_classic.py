@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from sentence_transformers import SentenceTransformer
 
 from t5serve.bundle.folder import Bundle
-from t5serve_export.verify.samples import CALIBRATION, PROSE
+from t5serve_export.verify.samples import PROSE, SHORT_TEXTS
 from tests.support.checkpoints import MINILM, MPNET, prose, save_marian
 from tests.support.reference import assert_close, plain_reference
 from tests.support.serving import encode, error_of, in_process
@@ -37,7 +37,7 @@ def test_a_real_model_matches_transformers(real):
 
 def test_a_real_model_matches_sentence_transformers(real):
     name, client = real
-    texts = [*CALIBRATION, "", PROSE * 5]
+    texts = [*SHORT_TEXTS, PROSE * 5]
     data = client.post("/v1/embeddings", json={"input": texts}).json()["data"]
     assert_close([item["embedding"] for item in data], SentenceTransformer(name, device="cpu").encode(texts), 1e-5)
     assert [item.get("truncated") for item in data[-2:]] == [None, True]

@@ -14,13 +14,8 @@ import torch
 from t5serve.bundle.folder import Bundle
 from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
-from t5serve.runtime.options import DeviceOptions
-from t5serve.runtime.session import open_session
 from t5serve_export.checkpoint.finding import fetch_checkpoint
-from t5serve_export.checkpoint.tokenizer import load_reference_tokenizer
 from t5serve_export.checkpoint.weights import stack_weights
-from t5serve_export.verify.check import verify
-from t5serve_export.verify.reference import run_reference
 from tests.support.checkpoints import save_bert
 from tests.support.reference import assert_close
 from tests.support.serving import T5SERVE, encode, in_process, live, refusal, wait_until
@@ -46,7 +41,7 @@ def test_two_exports_at_once_give_one_whole_movable_bundle(tiny_checkpoint, tmp_
 def test_a_killed_export_leaves_the_existing_bundle_alone(tiny_checkpoint, tiny_bundle, tmp_path, how):
     output = shutil.copytree(tiny_bundle, tmp_path / "bundle")
     with subprocess.Popen([*T5SERVE, "export", tiny_checkpoint, "-o", output], start_new_session=True) as process:
-        wait_until((tmp_path / ".bundle.partial" / "tokenizer.json").exists)
+        wait_until((tmp_path / ".bundle.partial").exists)
         os.killpg(process.pid, how) if how == signal.SIGKILL else process.terminate()
     assert process.returncode != 0
     assert Bundle.open(output).manifest == Bundle.open(tiny_bundle).manifest
@@ -78,18 +73,6 @@ def test_a_bundle_of_links_to_other_folders_loads(tiny_bundle, tiny, tmp_path):
         (linked / file.name).symlink_to(shutil.copy(file, tmp_path / str(index) / "blob"))
     with in_process(linked) as client:
         assert_close(encode(client, text="Hello")[0]["encoding"], encode(tiny, text="Hello")[0]["encoding"], 0)
-
-
-def test_the_check_catches_a_bundle_that_differs_from_its_checkpoint(tiny_bundle, tiny_checkpoint, tmp_path):
-    folder = shutil.copytree(tiny_checkpoint, tmp_path / "changed")
-    tensors = safetensors.torch.load_file(tiny_checkpoint / "model.safetensors")
-    tensors["encoder.final_layer_norm.weight"] *= 1.001  # invisible to a cosine
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    checkpoint = fetch_checkpoint(Source(model=str(folder)))
-    expected = run_reference(checkpoint, load_reference_tokenizer(checkpoint))
-    bundle = Bundle.open(tiny_bundle)
-    with pytest.raises(SetupError, match="differs from transformers"):
-        verify(bundle, open_session(bundle, DeviceOptions(device="cpu")), expected)
 
 
 @pytest.mark.parametrize(

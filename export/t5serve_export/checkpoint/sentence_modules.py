@@ -49,6 +49,7 @@ class SentenceFiles:
     model: SentenceModel
     transformer: Path  # its subfolder
     lowercase: bool
+    pooling_folder: Path
     dense_files: dict[int, Path]  # by the module's index
 
 
@@ -113,7 +114,8 @@ def read_sentence_modules(repository: Repository, root: Path) -> SentenceFiles |
 
     folder = root / transformer_entry.path
     transformer = _read_transformer(repository, folder)
-    pooling = repository.read(root / pooling_entry.path / "config.json", dict[str, Any])
+    pooling_config = root / pooling_entry.path / "config.json"
+    pooling = repository.read(pooling_config, dict[str, Any])
     prompts = {name: prompt or "" for name, prompt in config.prompts.items()}
     model = SentenceModel(
         pooling=_read_modes(pooling),
@@ -124,7 +126,8 @@ def read_sentence_modules(repository: Repository, root: Path) -> SentenceFiles |
         prompts=prompts,
         default_prompt=prompts.get(config.default_prompt_name or "", ""),
     )
-    return SentenceFiles(model, folder, transformer.do_lower_case, dense_files)
+    pooling_folder = repository.fetch(pooling_config).parent
+    return SentenceFiles(model, folder, transformer.do_lower_case, pooling_folder, dense_files)
 
 
 def tokenizer_limit(repository: Repository, folder: Path) -> int | None:

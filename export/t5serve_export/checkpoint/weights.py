@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -24,7 +24,6 @@ Shapes = dict[str, tuple[int, ...]]
 
 TOKENS = "embedding.tokens.weight"
 POSITIONS = "embedding.positions.weight"
-SEGMENTS = "embedding.segments.weight"
 
 
 class StackWeights(Mapping[str, Tensor]):
@@ -57,7 +56,7 @@ def stack_weights(checkpoint: Checkpoint, stack: StackName) -> Mapping[str, Tens
     tensors = {}
     for saved_name in filter(stack_format.owns, checkpoint.tensors):
         name = stack_format.our_name(saved_name)
-        if name is None or (name not in shapes and name != SEGMENTS):
+        if name is None or name not in shapes:
             raise SetupError(f"The checkpoint has a tensor that its config does not explain: {saved_name}.")
         tensors[name] = checkpoint.tensors[saved_name]
         if not tensors[name].is_float:
@@ -77,24 +76,6 @@ def stack_weights(checkpoint: Checkpoint, stack: StackName) -> Mapping[str, Tens
     return StackWeights({name: tensors[name] for name in shapes})
 
 
-def load_encoder(checkpoint: Checkpoint) -> Encoder:
-    """The whole encoder in float32, for a model that fits in memory."""
-    encoder: Encoder = _load(checkpoint, "encoder")
-    return encoder
-
-
-def load_decoder(checkpoint: Checkpoint) -> Decoder:
-    decoder: Decoder = _load(checkpoint, "decoder")
-    return decoder
-
-
-def _load(checkpoint: Checkpoint, stack: StackName) -> Any:
-    _, model = _empty_stack(checkpoint, stack)
-    state = {name: tensor.float() for name, tensor in stack_weights(checkpoint, stack).items()}
-    model.load_state_dict(state, assign=True)
-    return model.requires_grad_(False)
-
-
 def _empty_stack(checkpoint: Checkpoint, stack: StackName) -> tuple[StackFormat, Encoder | Decoder]:
     with torch.device("meta"):
         if stack == "encoder":
@@ -104,13 +85,10 @@ def _empty_stack(checkpoint: Checkpoint, stack: StackName) -> tuple[StackFormat,
 
 
 def _add_computed(tensors: dict[str, LazyTensor], shapes: Shapes, arch: Architecture) -> None:
-    """Add the tensors that checkpoints leave out, or hold in another form."""
+    """Add the tensors that checkpoints leave out, and flatten Marian's output bias."""
     if arch.positions == "sinusoidal":
         waves = partial(sinusoids, arch.num_positions, arch.d_model)
         tensors.setdefault(POSITIONS, LazyTensor(shapes[POSITIONS], waves))
-    if SEGMENTS in tensors and POSITIONS in tensors and SEGMENTS not in shapes:
-        positions, segments = tensors[POSITIONS], tensors.pop(SEGMENTS)
-        tensors[POSITIONS] = LazyTensor(positions.shape, lambda: positions.read().float() + segments.read()[0])
     if "head.weight" in shapes and TOKENS in tensors:
         tensors.setdefault("head.weight", tensors[TOKENS])
     if "head.bias" in shapes:

@@ -9,7 +9,8 @@ import torch
 from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.interface import Floats
 from t5serve_export.checkpoint.finding import Checkpoint
-from t5serve_export.verify.samples import LONG_TEXT, PROMPT, SHORT_TEXTS, SOURCE, TARGET
+from t5serve_export.verify.reference_pooling import count_prompt_tokens, pool_by_mean, pool_by_modules
+from t5serve_export.verify.samples import DOCUMENTS, LONG_TEXT, PROMPT, QUERY, SHORT_TEXTS, SOURCE, TARGET
 from t5serve_export.verify.streamed_model import load_streamed
 
 # transformers keeps the attention weights of every layer, so a large model is checked on a shorter text.
@@ -27,6 +28,7 @@ class Batch:
     lengths: list[int]  # without the pads
     encodings: Floats  # [texts, n, d_model]
     attentions: Floats  # [texts, 2, heads, n, n]: the first layer's and the last's
+    embeddings: Floats  # [texts, width]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Reference:
     short: Batch
     long: Batch
     scored: Scored | None
+    logits: Floats | None  # a cross-encoder's, for QUERY and each of DOCUMENTS
 
 
 def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> Reference:
@@ -51,12 +54,11 @@ def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> Reference:
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     prompt = PROMPT if checkpoint.sentence else ""
     max_length = check_length(checkpoint.architecture)
-    short = _encode(encoder, tokenizer, prompt, SHORT_TEXTS, max_length // 2)
-    long = _encode(encoder, tokenizer, prompt, [LONG_TEXT], max_length)
-    scored = None
-    if checkpoint.decoding:
-        scored = _score_target(checkpoint, tokenizer)
-    return Reference(prompt, short, long, scored)
+    short = _encode(checkpoint, encoder, tokenizer, prompt, SHORT_TEXTS, max_length // 2)
+    long = _encode(checkpoint, encoder, tokenizer, prompt, [LONG_TEXT], max_length)
+    scored = _score_target(checkpoint, tokenizer) if checkpoint.decoding else None
+    logits = _score_pairs(checkpoint, tokenizer) if checkpoint.classifier else None
+    return Reference(prompt, short, long, scored, logits)
 
 
 def check_length(arch: Architecture) -> int:
@@ -64,13 +66,9 @@ def check_length(arch: Architecture) -> int:
     return min(affordable, MAX_LENGTH, arch.max_length or MAX_LENGTH)
 
 
-def token_ids(checkpoint: Checkpoint, tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Cut to the model's table of positions, and to a length that keeps the export quick."""
-    max_length = check_length(checkpoint.architecture)
-    return list(tokenizer(texts, truncation=True, max_length=max_length).input_ids)
-
-
-def _encode(encoder: Any, tokenizer: Any, prompt: str, texts: list[str], max_length: int) -> Batch:
+def _encode(
+    checkpoint: Checkpoint, encoder: Any, tokenizer: Any, prompt: str, texts: list[str], max_length: int
+) -> Batch:
     tokens = tokenizer(
         [prompt + text for text in texts],
         truncation=True,
@@ -80,23 +78,42 @@ def _encode(encoder: Any, tokenizer: Any, prompt: str, texts: list[str], max_len
         return_attention_mask=True,
         return_tensors="pt",
     )
-    output = encoder(tokens.input_ids, attention_mask=tokens.attention_mask, output_attentions=True)
+    mask = tokens.attention_mask
+    output = encoder(tokens.input_ids, attention_mask=mask, output_attentions=True)
+    encodings = output.last_hidden_state
+    if checkpoint.sentence:
+        embeddings = pool_by_modules(checkpoint.sentence, encodings, mask, count_prompt_tokens(tokenizer, prompt))
+    else:
+        embeddings = pool_by_mean(encodings, mask)
     return Batch(
         texts=texts,
         max_length=max_length,
         input_ids=tokens.input_ids.tolist(),
-        lengths=tokens.attention_mask.sum(dim=1).tolist(),
-        encodings=output.last_hidden_state.numpy(),
+        lengths=mask.sum(dim=1).tolist(),
+        encodings=encodings.numpy(),
         attentions=torch.stack([output.attentions[0], output.attentions[-1]], dim=1).numpy(),
+        embeddings=embeddings.numpy(),
     )
 
 
 def _score_target(checkpoint: Checkpoint, tokenizer: Any) -> Scored:
     assert checkpoint.decoding and checkpoint.family.decoder
     model = load_streamed(checkpoint, checkpoint.family.decoder.reference)
-    [source] = token_ids(checkpoint, tokenizer, [SOURCE])
+    source = tokenizer(SOURCE, truncation=True, max_length=check_length(checkpoint.architecture)).input_ids
     target = tokenizer(text_target=TARGET, truncation=True, max_length=min(len(source), 40)).input_ids
     shifted = torch.tensor([[checkpoint.decoding.start_id, *target[:-1]]])
     output = model(torch.tensor([source]), decoder_input_ids=shifted, use_cache=False)
     logprobs = output.logits[0].log_softmax(dim=-1)[range(len(target)), target]
     return Scored(output.encoder_last_hidden_state[0].numpy(), target, logprobs.numpy())
+
+
+def _score_pairs(checkpoint: Checkpoint, tokenizer: Any) -> Floats:
+    assert checkpoint.classifier
+    model = load_streamed(checkpoint, "BertForSequenceClassification")
+    pairs = [(QUERY, document) for document in DOCUMENTS]
+    max_length = checkpoint.classifier.max_length
+    tokens = tokenizer(
+        pairs, truncation="only_second", max_length=max_length, padding=True, padding_side="right", return_tensors="pt"
+    )
+    logits: Floats = model(**tokens).logits[:, 0].numpy()
+    return logits
