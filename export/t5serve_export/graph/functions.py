@@ -30,16 +30,15 @@ ACTIVATION_STEPS: dict[Activation, list[str]] = {
     "silu": ["sigmoid = Sigmoid (product)", "activated = Mul (product, sigmoid)"],
 }
 
-# These steps read only constants, so onnxruntime runs them once, when it loads the graph.
 UNPACK_PANELS = [
     "by_depth = Transpose <perm = [1, 0, 2]> (panels)",
-    "padded = Flatten <axis = 1> (by_depth)",
+    "matrix = Flatten <axis = 1> (by_depth)",
 ]
 UNPACK_INT8_PANELS = [
     f"levels = Cast <to = {FLOAT}> (panels)",
     "scaled = Mul (levels, scales)",
     "by_depth = Transpose <perm = [1, 2, 4, 0, 3]> (scaled)",
-    "padded = Flatten <axis = 3> (by_depth)",
+    "matrix = Flatten <axis = 3> (by_depth)",
 ]
 
 
@@ -53,6 +52,7 @@ class Linear:
     gate: bool = False
     residual: bool = False
     shrinks: bool = False  # by HEADROOM, in 16 bits. Not so where x is a gated product, which is small already.
+    fills_panels: bool = False  # so that there is no padding to cut off
 
     @property
     def activation_number(self) -> int:
@@ -62,14 +62,7 @@ class Linear:
         headroom = 1 if arithmetic == FLOAT else HEADROOM
         alpha = 1 / headroom if self.shrinks else 1.0
         beta = 1 / headroom if self.shrinks or self.residual else 1.0
-        steps = [
-            *(UNPACK_INT8_PANELS if self.int8 else UNPACK_PANELS),
-            "origin = Constant <value_ints = [0, 0]> ()",
-            "shape = Constant <value_ints: ints = @shape> ()",
-            "stored = Slice (padded, origin, shape)",
-            f"weight = Cast <to = {arithmetic}> (stored)",
-            f"narrow_x = Cast <to = {arithmetic}> (x)",
-        ]
+        steps = [*self._unpack_weight(arithmetic), f"narrow_x = Cast <to = {arithmetic}> (x)"]
         operands = "narrow_x, weight"
         if self.bias:
             steps.append(f"narrow_bias = Cast <to = {arithmetic}> (bias)")
@@ -93,6 +86,23 @@ class Linear:
             result = "sum"
         signature = f"<shape, width, activation> (x, panels, scales, bias, gate, residual) => ({result})"
         return _parse(self, signature, "\n".join(steps))
+
+    def _unpack_weight(self, arithmetic: int) -> list[str]:
+        """From panels to a matrix.
+
+        These steps read only constants, so onnxruntime runs them once, at load. It holds all their results in the
+        host's memory until it is done, so each step costs one more copy of the model.
+        """
+        steps = UNPACK_INT8_PANELS if self.int8 else UNPACK_PANELS
+        if self.fills_panels:
+            return [*steps, f"weight = Cast <to = {arithmetic}> (matrix)"]
+        return [
+            *steps,
+            "origin = Constant <value_ints = [0, 0]> ()",
+            "shape = Constant <value_ints: ints = @shape> ()",
+            "stored = Slice (matrix, origin, shape)",
+            f"weight = Cast <to = {arithmetic}> (stored)",
+        ]
 
 
 @dataclass(frozen=True)
