@@ -1,0 +1,149 @@
+"""The torch model that people read, and the graph that is traced from it, both give transformers' numbers."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnxruntime import OrtValue
+
+from t5serve.bundle.folder import DECODER, ENCODER, Bundle
+from t5serve.bundle.source import Source
+from t5serve.runtime import decoder as decoder_module
+from t5serve.runtime import kv_cache
+from t5serve.runtime.cpu import Cpu, native_tuning
+from t5serve.runtime.decoder import DecoderGraph
+from t5serve.runtime.encoder import EncoderGraph
+from t5serve.runtime.graph import Graph
+from t5serve.runtime.interface import DecoderInput, EncoderInput
+from t5serve.runtime.layout import Tiling
+from t5serve.runtime.options import DeviceOptions
+from t5serve.runtime.packing import cache_input
+from t5serve.runtime.session import read_bias
+from t5serve_export.checkpoint.finding import fetch_checkpoint
+from t5serve_export.checkpoint.weights import stack_weights
+from t5serve_export.model.decoder import Decoder
+from t5serve_export.model.encoder import Encoder
+from tests.support.reference import assert_close, decoder_reference, reference, seq2seq_of
+
+# How a stack is run, and the tiling that it needs.
+WAYS = [
+    ("torch", None),
+    ("auto", None),
+    ("stock", Tiling(max_untiled=64, tile_size=64, key_multiple=1)),
+    ("stock", Tiling(max_untiled=4, tile_size=5, key_multiple=8)),
+]
+
+
+class TorchGraph:
+    """Stands in for the graph, with the model that it was traced from."""
+
+    def __init__(self, model):
+        self._model = model
+
+    def allocate(self, num_rows, width):
+        return OrtValue.ortvalue_from_numpy(np.full((num_rows, width), np.nan, np.float32))
+
+    def run(self, outputs, inputs, caches=None):
+        tensors = WithDefaults({name: torch.tensor(array) for name, array in inputs.items()})
+        for name, cache in (caches or {}).items():
+            tensors[cache_input(name)] = torch.from_numpy(cache.numpy())
+        with torch.inference_mode():
+            results = self._model(tensors)
+        return {name: results[name].numpy() for name in outputs}
+
+
+class WithDefaults(dict):
+    def __missing__(self, name):
+        assert name.endswith(".rows")
+        return torch.empty(0, dtype=torch.int64)
+
+
+@pytest.fixture(scope="module")
+def open_stack(bundle_of, tiny_checkpoint):
+    bundle = Bundle.open(bundle_of(tiny_checkpoint, decoder=True))
+    checkpoint = fetch_checkpoint(Source(model=str(tiny_checkpoint), decoder=True))
+    stacks = {
+        "encoder": (Encoder, EncoderGraph, ENCODER, bundle.manifest.architecture),
+        "decoder": (Decoder, DecoderGraph, DECODER, bundle.manifest.decoding.architecture),
+    }
+
+    def open_stack(stack, way, tiling):
+        model_class, runner_class, files, arch = stacks[stack]
+        if way == "torch":
+            model = model_class(arch)
+            model.load_state_dict(stack_weights(checkpoint, stack))
+            graph = TorchGraph(model)
+        else:
+            graph = Graph(bundle, files, "fp32", Cpu(bundle.manifest, DeviceOptions(kernels=way)))
+        return runner_class(graph, arch, read_bias(bundle, stack, arch), tiling)
+
+    return open_stack
+
+
+def random_ids(length):
+    return np.random.default_rng(length).integers(384, size=length)
+
+
+@pytest.mark.parametrize(("way", "tiling"), WAYS, ids=str)
+@pytest.mark.parametrize("lengths", [[1], [9, 4, 17], [150, 32]], ids=str)
+def test_the_encoder(open_stack, tiny_checkpoint, way, tiling, lengths):
+    texts = [EncoderInput(random_ids(n), n, {"encoding", "hidden_states.1"}, slice(n // 2, n)) for n in lengths]
+    for text, result in zip(texts, open_stack("encoder", way, tiling).run(texts), strict=True):
+        expected = reference(tiny_checkpoint, text.ids.tolist())
+        assert_close(result["encoding"], expected["encoding"])
+        assert_close(result["hidden_states.1"], expected["hidden_states"][1])
+        assert_close(result["mean"], expected["encoding"][text.mean_rows].mean(axis=0))
+
+
+def score_together(decoder, checkpoint, source_lengths):
+    """Sequence i joins at step i, and reads i + 1 tokens in each step."""
+    sources = [random_ids(length).tolist() for length in source_lengths]
+    target = random_ids(12)
+    shifted = np.append(0, target[:-1])
+    caches = [decoder.open_cache(len(source), len(target)) for source in sources]
+    scores = [[] for _ in sources]
+    for step in range(len(target)):
+        inputs = {}
+        for index, source in enumerate(sources[: step + 1]):
+            position = len(scores[index])
+            part = slice(position, position + index + 1)
+            encoding = reference(checkpoint, source)["encoding"] if position == 0 else None
+            if position < len(target):
+                inputs[index] = DecoderInput(caches[index], position, shifted[part], encoding, target[part, None])
+        for index, output in zip(inputs, decoder.run(list(inputs.values())), strict=True):
+            scores[index] += output.scores[:, 0].tolist()
+    for source, own in zip(sources, scores, strict=True):
+        assert_close(own, decoder_reference(seq2seq_of(checkpoint), source, target.tolist())["logprobs"])
+    return caches
+
+
+@pytest.mark.parametrize(("way", "tiling"), WAYS, ids=str)
+def test_the_decoder(open_stack, tiny_checkpoint, way, tiling):
+    score_together(open_stack("decoder", way, tiling), tiny_checkpoint, [7, 30, 1, 9, 3, 20])
+
+
+@pytest.mark.parametrize(("way", "tiling"), WAYS[1:3], ids=str)
+def test_sequences_that_fill_a_slab_go_on_in_another(open_stack, tiny_checkpoint, monkeypatch, way, tiling):
+    monkeypatch.setattr(kv_cache, "SLAB_VALUES", 50 * 4 * 24)  # 50 rows
+    monkeypatch.setattr(decoder_module, "MAX_PADDED_KEYS", 40)
+    decoder = open_stack("decoder", way, tiling)
+    caches = score_together(decoder, tiny_checkpoint, [7, 30, 1, 90])
+    first, second, third, outsize = (cache.slab for cache in caches)
+    assert first is third and len({first, second, outsize}) == 3
+
+    for cache in caches:
+        cache.release()
+    again = score_together(decoder, tiny_checkpoint, [20, 30])
+    assert again[0].slab is first and again[1].slab not in (second, outsize)
+
+
+def test_linear_layers_take_in_the_steps_that_follow_them(tiny_bundle):
+    graph = onnx.load(tiny_bundle / ENCODER.graph, load_external_data=False).graph
+    assert {node.op_type for node in graph.node}.isdisjoint({"Add", "Mul", "Gelu"})
+    assert sum(node.op_type == "Linear" for node in graph.node) == 2 * 7
+
+
+@pytest.mark.parametrize(("threads", "num_batches", "tokens"), [(1, 1, 768), (2, 2, 768), (8, 2, 1536), (64, 16, 1536)])
+def test_the_number_and_size_of_batches_follow_the_cores(threads, num_batches, tokens):
+    tuning = native_tuning(threads, None)
+    assert (tuning.num_bulk_batches, tuning.max_batch_tokens) == (num_batches, tokens)
