@@ -1,4 +1,4 @@
-"""Linear layers and norms: the native kernels and the stock bodies against torch."""
+"""Linear layers: the native kernel and the stock body against torch."""
 
 import numpy as np
 import pytest
@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, RuntimeException
 
-from t5serve_export.graph.functions import ACTIVATION_STEPS, Linear, Norm
+from t5serve_export.graph.functions import ACTIVATION_STEPS, Linear
 from t5serve_export.graph.weights import to_int8_panels, to_panels
 from t5serve_export.model.blocks import make_activation
 from tests.runtime.operators import on_each_build, on_each_build_and_stock, run_operator
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
-# Around a tile's 6 rows and a block's 96; a slice's depth of 128 or 512; a tile's 16 or 64 columns and a block's 512.
+# Around the edges of a tile, of a slice of weights and of a block of outputs, for any instruction set.
 ROWS = [0, 1, 2, 3, 4, 5, 6, 7, 11, 12, 13, 95, 96, 97, 200]
-DEPTHS = [1, 2, 3, 7, 8, 9, 17, 127, 128, 129, 256, 511, 512, 513, 1100]
+DEPTHS = [1, 2, 3, 7, 8, 9, 17, 127, 128, 129, 255, 256, 257, 511, 512, 513, 1100]
 WIDTHS = [1, 7, 8, 15, 16, 17, 63, 64, 65, 257, 511, 512, 513, 2100]
 
 
@@ -101,21 +101,6 @@ def test_a_row_does_not_depend_on_the_others(kernels, dtype):
         np.testing.assert_array_equal(linear(kernels, x[[row]], stored, 70), together[[row]])
 
 
-@on_each_build_and_stock
-@pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.parametrize(("num_rows", "width"), [(1, 1), (3, 7), (64, 16), (65, 33), (130, 512)])
-def test_norms(kernels, centered, num_rows, width):
-    torch.manual_seed(0)
-    x = 1000 * torch.randn(num_rows, width) + 500
-    x[0] *= 1e-6  # where epsilon counts
-    weight, bias = torch.randn(2, width)
-    expected = torch.nn.functional.rms_norm(x.double(), [width], weight.double(), 1e-6)
-    if centered:
-        expected = torch.nn.functional.layer_norm(x.double(), [width], weight.double(), bias.double(), 1e-6)
-    inputs = {"x": x.numpy(), "weight": weight.numpy(), "bias": bias.numpy() if centered else None}
-    np.testing.assert_allclose(run_operator(kernels, Norm(centered), inputs, epsilon=1e-6), expected, atol=1e-5)
-
-
 @on_each_build
 def test_bad_shapes_are_errors(kernels):
     x = torch.ones(3, 10)
@@ -135,5 +120,3 @@ def test_bad_shapes_are_errors(kernels):
     for message, call in calls:
         with pytest.raises((InvalidArgument, RuntimeException), match=message):
             call()
-    with pytest.raises(InvalidArgument, match="weight has the wrong shape"):
-        run_operator(kernels, Norm(False), {"x": x.numpy(), "weight": np.ones(9, np.float32)}, epsilon=1e-6)

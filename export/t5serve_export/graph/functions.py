@@ -106,17 +106,6 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Norm:
-    centered: bool  # LayerNorm, else RMSNorm
-
-    def define(self, arithmetic: int) -> FunctionProto:
-        step = "y = RMSNormalization <epsilon: float = @epsilon> (x, weight)"
-        if self.centered:
-            step = "y = LayerNormalization <epsilon: float = @epsilon> (x, weight, bias)"
-        return _parse(self, "<epsilon> (x, weight, bias) => (y)", step)
-
-
-@dataclass(frozen=True)
 class RelativeAttention:
     """`attend_packed`, on a padded batch. Queries come in tiles, so memory is linear in a text's length.
 
@@ -177,7 +166,7 @@ class TakeRows:
         return _parse(self, "(x, rows) => (y)", body)
 
 
-Function = Linear | Norm | RelativeAttention | TakeRows
+Function = Linear | RelativeAttention | TakeRows
 
 
 def overload(function: Function) -> str:

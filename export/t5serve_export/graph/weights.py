@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from t5serve.bundle.manifest import Precision
 from t5serve.errors import SetupError
 
-# The native kernel's linear.h has the same three numbers.
+# The native kernel's linear.h has the same numbers.
 PANEL_WIDTH = 16
 COLUMN_MULTIPLE = 64
-SCALE_DEPTH = 128
+SCALE_DEPTH = 256
 
 ALIGNMENT = 64  # bytes, a cache line
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,9 +46,9 @@ def to_panels(weight: Tensor) -> Tensor:
 
 
 def to_int8_panels(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Round to nearest, with a scale for each block of 128 weights in a column.
+    """Round to nearest, with a scale for each block of 256 weights in a column.
 
-    Returns the integers, [panels, blocks, 64, 16, 2], in which two neighbouring depths lie side by side for the
+    Returns the integers, [panels, blocks, 128, 16, 2], in which two neighbouring depths lie side by side for the
     instruction that multiplies pairs, and the scales, [panels, blocks, 1, 16, 1].
     """
     padded = nn.functional.pad(to_panels(weight), (0, 0, 0, -weight.shape[1] % SCALE_DEPTH)).float()

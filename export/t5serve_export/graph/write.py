@@ -81,10 +81,11 @@ class Translator:
             case nn.Embedding():
                 table = self._file.add(name, narrow(self._weights[f"{name}.weight"], self._precision))
                 return self._graph.stock("Cast", self._graph.stock("Gather", table, x), to=FLOAT)
-            case nn.RMSNorm() | nn.LayerNorm():
-                norm = functions.Norm(centered=isinstance(module, nn.LayerNorm))
-                weight = self._vector(f"{name}.weight")
-                return self._graph.call(norm, x, weight, self._vector(f"{name}.bias"), epsilon=module.eps)
+            case nn.RMSNorm():
+                return self._graph.stock("RMSNormalization", x, self._vector(f"{name}.weight"), epsilon=module.eps)
+            case nn.LayerNorm():
+                weights = [self._vector(f"{name}.weight"), self._vector(f"{name}.bias")]
+                return self._graph.stock("LayerNormalization", x, *weights, epsilon=module.eps)
         raise NotImplementedError(f"{module} has no form in the graph")
 
     def _linear(self, step: fx.Node, x: str, folded: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ namespace t5serve {
 
 constexpr Index kPanelWidth = 16;
 constexpr Index kColumnMultiple = 64;  // panels are padded to the widest tile of any instruction set
-constexpr Index kScaleDepth = 128;     // so many int8 weights of a column share a scale
+constexpr Index kMaxScaleDepth = 256;  // a longer sum of int8 weights times 16-bit inputs could overflow
 
 // One thread computes a block of the output at a time. These sizes keep its inputs and sums in the L2 cache,
 // and one slice of a panel in L1.
@@ -31,7 +31,8 @@ struct Linear {
     Index num_columns;
     const float* inputs;  // [rows, depth]
     const Weight* panels;
-    const float* scales;    // [panels, depth / kScaleDepth, 16], for int8
+    const float* scales;    // [panels, depth / scale_depth, 16], for int8
+    Index scale_depth;      // so many int8 weights of a column share a scale
     const float* bias;      // [columns], or null
     const float* gate;      // [rows, columns], or null
     const float* residual;  // [rows, columns], or null
@@ -120,7 +121,7 @@ void accumulate(const Linear<Weight>& layer, const Block& block, BlockSums& sums
     }
 }
 
-// Rounds up to kScaleDepth inputs to 16-bit integers, and returns their scale. So int8 loses only what the weights do.
+// Rounds `count` inputs to 16-bit integers, and returns their scale. So int8 loses only what the weights do.
 INLINE float quantize(const float* inputs, Index count, std::int16_t* levels) {
     // As integers, magnitudes keep their order, and a NaN is the largest of all.
     Integers peaks{};
@@ -140,16 +141,16 @@ INLINE float quantize(const float* inputs, Index count, std::int16_t* levels) {
     return scale;
 }
 
-// int8 panels are [panels, depth / 2, 16, 2], with the depth padded to a multiple of kScaleDepth.
+// int8 panels are [panels, depth / 2, 16, 2], with the depth padded to a multiple of scale_depth.
 inline void accumulate(const Linear<std::int8_t>& layer, const Block& block, BlockSums& sums) {
-    const Index num_scales = divide_up(layer.depth, kScaleDepth);
-    const Index panel_size = num_scales * kScaleDepth * kPanelWidth;
-    alignas(kCacheLine) std::int16_t levels[kBlockRows][kScaleDepth];
+    const Index num_scales = divide_up(layer.depth, layer.scale_depth);
+    const Index panel_size = num_scales * layer.scale_depth * kPanelWidth;
+    alignas(kCacheLine) std::int16_t levels[kBlockRows][kMaxScaleDepth];
     float input_scales[kBlockRows];
 
     for (Index part = 0; part < num_scales; part++) {
-        const Index first_k = part * kScaleDepth;
-        const Index depth = std::min(kScaleDepth, layer.depth - first_k);
+        const Index first_k = part * layer.scale_depth;
+        const Index depth = std::min(layer.scale_depth, layer.depth - first_k);
         const bool is_last_depth = part + 1 == num_scales;
         for (Index row = 0; row < block.num_rows; row++) {
             const float* from = layer.inputs + (block.first_row + row) * layer.depth + first_k;

@@ -8,7 +8,6 @@
 #include "attention.h"
 #include "custom_op.h"
 #include "linear.h"
-#include "norm.h"
 
 namespace t5serve {
 namespace {
@@ -56,8 +55,10 @@ class LinearOperator {
         layer.num_columns = width_;
         layer.inputs = inputs.data<float>({layer.num_rows, layer.depth});
         if constexpr (sizeof(Weight) == 1) {
-            const Index num_scales = divide_up(layer.depth, kScaleDepth);
-            layer.panels = panels.data<Weight>({num_panels, num_scales, kScaleDepth / 2, kPanelWidth, 2});
+            layer.scale_depth = 2 * panels.size(2);
+            require(0 < layer.scale_depth && layer.scale_depth <= kMaxScaleDepth, "panels has the wrong shape");
+            const Index num_scales = divide_up(layer.depth, layer.scale_depth);
+            layer.panels = panels.data<Weight>({num_panels, num_scales, kAnySize, kPanelWidth, 2});
             layer.scales = Input(context, 2, "scales").data<float>({num_panels, num_scales, 1, kPanelWidth, 1});
             require(layer.scales != nullptr, "int8 panels need scales");
         } else {
@@ -73,31 +74,6 @@ class LinearOperator {
 
     Index width_;
     Activation activation_;
-};
-
-class NormOperator {
-   public:
-    static constexpr const char* kName = "Norm";
-    static constexpr ort::ElementType kInputTypes[] = {kFloat, kFloat, kFloat};
-    static constexpr std::size_t kNumRequired = 2;
-
-    explicit NormOperator(const ort::KernelInfo* info) : epsilon_(float_attribute(info, "epsilon")) {}
-
-    void compute(ort::KernelContext* context) const {
-        const Input inputs(context, 0, "inputs");
-        Norm norm{};
-        norm.num_rows = inputs.size(0);
-        norm.width = inputs.size(1);
-        norm.inputs = inputs.data<float>({norm.num_rows, norm.width});
-        norm.weight = Input(context, 1, "weight").data<float>({norm.width});
-        norm.bias = Input(context, 2, "bias").data<float>({norm.width});
-        norm.epsilon = epsilon_;
-        norm.outputs = make_output(context, norm.num_rows, norm.width);
-        run(norm, Threads(context));
-    }
-
-   private:
-    float epsilon_;
 };
 
 class AttentionOperator {
@@ -183,7 +159,6 @@ ort::CustomOpDomain* make_domain() {
     ort::CustomOpDomain* domain = nullptr;
     ort::check(ort::api->CreateCustomOpDomain("t5serve", &domain));
     ort::check(ort::api->CustomOpDomain_Add(domain, describe<LinearOperator>()));
-    ort::check(ort::api->CustomOpDomain_Add(domain, describe<NormOperator>()));
     ort::check(ort::api->CustomOpDomain_Add(domain, describe<AttentionOperator>()));
     return domain;
 }

@@ -137,9 +137,9 @@ INLINE Integers multiply_add(Integers sum, std::int32_t input, Pairs weights) {
 #elif defined(__AVX512F__)
     return sum + Integers(_mm512_madd_epi16(_mm512_set1_epi32(input), __m512i(weights)));
 #elif defined(__AVX2__)
-    sum += Integers(_mm256_madd_epi16(_mm256_set1_epi32(input), __m256i(weights)));
-    // Integer sums may be reordered, and compilers then run out of registers. This keeps the order.
-    __asm__("" : "+x"(sum));
+    // Given a plain sum, compilers reorder the additions, and then run out of registers.
+    const __m256i products = _mm256_madd_epi16(_mm256_set1_epi32(input), __m256i(weights));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
     return sum;
 #else
     const Integers first_weights = Integers(Bits(weights) << 16) >> 16;
