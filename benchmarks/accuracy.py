@@ -21,7 +21,7 @@ from t5serve.bundle.source import DEFAULT_MODEL
 from t5serve.runtime.interface import EncoderInput, Floats
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import open_session
-from t5serve_export.verify.check import cosines
+from t5serve_export.verify.bounds import cosines
 
 Encode = Callable[[list[int]], Floats]
 THEIR_BF16 = "transformers-bf16"

@@ -2,15 +2,13 @@
 
 import sys
 import threading
-from functools import cache
-from typing import Any
 
 import torch
 import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
-from transformers import AutoModelForSeq2SeqLM, AutoModelForTextEncoding, AutoTokenizer
+from transformers import AutoModelForTextEncoding, AutoTokenizer
 
 
 class Body(BaseModel):

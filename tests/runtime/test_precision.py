@@ -16,7 +16,7 @@ from t5serve.runtime.session import check_device
 from t5serve_export.__main__ import run as run_export
 from t5serve_export.graph.weights import narrow
 from t5serve_export.verify import decoder_check
-from t5serve_export.verify.check import cosines
+from t5serve_export.verify.bounds import cosines
 from t5serve_export.verify.samples import PROSE
 from tests.support.checkpoints import FLAN_SMALL, T5_SMALL
 from tests.support.reference import assert_close, decoder_reference, reference, seq2seq_of

@@ -16,7 +16,15 @@ from t5serve_export.graph import functions
 from t5serve_export.graph.builder import GraphBuilder
 from t5serve_export.graph.functions import FLOAT
 from t5serve_export.graph.trace import trace
-from t5serve_export.graph.weights import HALF_TYPES, ONNX_TYPES, WeightsFile, narrow, to_int8_panels, to_panels
+from t5serve_export.graph.weights import (
+    COLUMN_MULTIPLE,
+    HALF_TYPES,
+    ONNX_TYPES,
+    WeightsFile,
+    narrow,
+    to_int8_panels,
+    to_panels,
+)
 from t5serve_export.model import packed
 from t5serve_export.model.blocks import Stack
 
@@ -91,6 +99,7 @@ class Translator:
     def _linear(self, step: fx.Node, x: str, folded: Mapping[str, Any]) -> str:
         name = str(step.target)
         weight = self._weights[f"{name}.weight"]
+        width, depth = weight.shape
         scales = ABSENT
         if self._precision == "int8":
             levels, block_scales = to_int8_panels(weight)
@@ -104,6 +113,7 @@ class Translator:
         reads_gated_product = "gate" in step.all_input_nodes[0].kwargs
         linear = functions.Linear(
             int8=scales != ABSENT,
+            fills_panels=width % COLUMN_MULTIPLE == 0 and scales == ABSENT,
             bias=bias != ABSENT,
             activation=folded.get("activation"),
             gate="gate" in folded,
@@ -111,7 +121,6 @@ class Translator:
             shrinks=is_gate or ("residual" in folded and not reads_gated_product),
         )
         inputs = [x, panels, scales, bias, folded.get("gate", ABSENT), folded.get("residual", ABSENT)]
-        width, depth = weight.shape
         return self._graph.call(linear, *inputs, shape=[depth, width], width=width, activation=linear.activation_number)
 
     def _vector(self, name: str) -> str:
