@@ -21,6 +21,7 @@ SwaggerUIBundle({
   spec: schema,
   deepLinking: true,
   tryItOutEnabled: true,
+  defaultModelsExpandDepth: 0, // each route shows its own schemas, and listing them all is slow
   syntaxHighlight: false, // colouring a reply with attentions in it freezes the page
   responseInterceptor: offerTensorsAsFile,
 });

@@ -1,16 +1,54 @@
-const minus = (text) => text.replace(/^-(?=.*[1-9])/, "−").replace(/^-/, "");
+// Numbers and tokens, as the page writes them.
 
-export const fixed = (value, digits = 3) => minus(value.toFixed(digits));
-export const offset = (value) => (value > 0 ? `+${value}` : minus(String(value)));
+const BEYOND_LEFT_TO_RIGHT_ALPHABETS = /[^\0-\u058f▁…]/;
+const CONTROL_PICTURES = 0x2400; // ␀, ␁ and so on
+
 export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
-/** A tiny weight must not read as 0, which means masked. */
-export const weight = (value) => (value > 0 && value < 0.001 ? value.toExponential(2) : value.toFixed(4));
-
-/** A bucket's relative positions; null is an open end. */
-export function span({ min, max }) {
-  if (min === null) return `${offset(max)} or less`;
-  if (max === null) return `${offset(min)} or more`;
-  return min === max ? offset(min) : `${offset(min)} to ${offset(max)}`;
+export function fixed(value, digits = 3) {
+  const rounded = Number(value.toFixed(digits)); // so that nothing reads −0.0
+  return rounded.toFixed(digits).replace("-", "−");
 }
+
+export function signed(position) {
+  return position > 0 ? `+${position}` : fixed(position, 0);
+}
+
+/** A tiny weight must not read as 0. */
+export function weight(value) {
+  if (value > 0 && value < 0.001) return value.toExponential(2);
+  return value.toFixed(4);
+}
+
+/** A weight that fits in a cell, such as .55. */
+export function briefWeight(value) {
+  return value.toFixed(2).replace(/^0/, "").replace("1.00", "1");
+}
+
+/** A bucket's relative positions. Null is an open end. */
+export function bucketRange({ min, max }) {
+  if (min === null) return `${signed(max)} or less`;
+  if (max === null) return `${signed(min)} or more`;
+  if (min === max) return signed(min);
+  return `${signed(min)} to ${signed(max)}`;
+}
+
+export function shortened(text, maxCharacters) {
+  const characters = [...text];
+  if (characters.length <= maxCharacters) return text;
+  return `${characters.slice(0, maxCharacters - 1).join("")}…`;
+}
+
+/** Keeps Hebrew or Arabic from reversing the arrows, signs and numbers around it. */
+export function isolated(text) {
+  return BEYOND_LEFT_TO_RIGHT_ALPHABETS.test(text) ? `\u2068${text}\u2069` : text;
+}
+
+/** Control characters have no glyph, and an SVG file cannot hold them. */
+export function printable(text) {
+  const picture = (control) => String.fromCharCode(CONTROL_PICTURES + control.charCodeAt(0));
+  return text.replace(/[^ -\uffff]/g, picture).replace(/[\ufffe\uffff]/g, "�");
+}
+
+export const named = (labels, index) => `${isolated(labels[index])} (${index})`;

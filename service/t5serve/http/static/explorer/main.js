@@ -1,90 +1,104 @@
-// Asks the server what it serves, and keeps the page in step with the state.
+// The explorer. `render` draws the whole page from the state and the replies, after every change.
 //
-// A view is {controls, results, request(), update()}. Its controls stay when an update fails; its results do not.
+// A view is {controls, results, draw(choice)}. `draw` asks for the replies that it needs, and keeps
+// the last ones on show until those come. It returns {request, isCurrent}.
 
-import { ServerError, hasKey, keyForm, sendOrThrow } from "../common/api.js";
-import { curlBox } from "../common/curl.js";
-import { button, element } from "../common/dom.js";
-import { attentionView } from "./attention-view.js";
-import { biasView } from "./bias-view.js";
-import { darkMode } from "./colours.js";
-import { decoderView } from "./decoder-view.js";
+import { Choice } from "./choice.js";
+import { box, button, element, memoized } from "./dom.js";
+import { darkMode } from "./drawing/colours.js";
 import { counted } from "./format.js";
-import { maskView } from "./mask-view.js";
-import { bindText } from "./parts.js";
-import { change, state, watch } from "./state.js";
+import { showMessages } from "./messages.js";
+import { curlCard } from "./parts/curl.js";
+import { ask, checkModel, finishAsking } from "./server/replies.js";
+import { INFO } from "./server/requests.js";
+import { change, redraw, stateAddress, watch } from "./state.js";
+import { attentionView } from "./views/attention.js";
+import { biasView } from "./views/bias.js";
+import { decoderView } from "./views/decoder.js";
+import { headsOffView } from "./views/heads-off.js";
+
+const VIEWS = [
+  { name: "attention", title: "Attention", create: attentionView },
+  { name: "bias", title: "Position bias", create: biasView, needs: "relative_bias" },
+  { name: "mask", title: "Heads off", create: headsOffView },
+  { name: "decoder", title: "Decoder", create: decoderView, needs: "decoder" },
+];
 
 const byId = (id) => document.getElementById(id);
-const curl = curlBox();
-const showText = bindText(byId("text"), "text");
-let views;
-let newest = 0;
 
-async function start() {
-  const served = await (await sendOrThrow({ method: "GET", path: "info" })).json();
-  if (views) return; // another render got here first
-  const info = { ...served, name: served.model.split(/[/\\]/).filter(Boolean).at(-1) };
+let servedInfo = null;
+let modelChangedAt = null; // the state's address at that moment; the note lasts until the next step
+
+function withName(info) {
+  const name = info.model.split(/[/\\]/).filter(Boolean).at(-1);
+  return { ...info, name };
+}
+
+/** Everything that belongs to one model. Another model, or another theme, gets a new page. */
+const buildPage = memoized((info) => {
   const sizes = `${counted(info.num_layers, "layer")} of ${counted(info.num_heads, "head")}`;
   byId("model").textContent = `${info.model} · ${sizes} · ${info.precision}`;
-  byId("truncate").parentElement.hidden = info.truncate; // such a server always cuts
   document.title = `${info.name} · t5serve explorer`;
-  const offered = [
-    ["attention", "Attention", attentionView],
-    info.relative_bias && ["bias", "Position bias", biasView],
-    ["mask", "Heads off", maskView],
-    info.decoder && ["decoder", "Decoder", decoderView],
-  ];
-  views = offered.filter(Boolean).map(([name, title, create]) => {
+
+  const views = new Map();
+  const tabs = element("nav", { "aria-label": "Views" });
+  for (const { name, title, create, needs } of VIEWS) {
+    if (needs && !info[needs]) continue;
     const view = create(info);
-    const results = element("div", { class: "results", hidden: true }, view.results);
     const tab = button(title, () => change({ view: name }));
-    return { ...view, name, tab, results, node: element("div", {}, view.controls, results) };
+    tabs.append(tab);
+    views.set(name, { ...view, tab, results: box("results empty", view.results) });
+  }
+  const viewControls = element("div");
+  const curl = curlCard();
+  byId("controls").replaceChildren(tabs, viewControls);
+
+  const open = memoized((view) => {
+    for (const other of views.values()) other.tab.ariaCurrent = other === view;
+    viewControls.replaceChildren(...view.controls);
+    byId("results").replaceChildren(view.results, curl.node);
   });
-  byId("views").replaceChildren(...views.map((view) => view.tab));
-  byId("explorer").hidden = byId("request").hidden = false;
-}
 
-function switchView() {
-  const view = views.find(({ name }) => name === state.view) ?? views[0];
-  views.forEach((other) => other.tab.setAttribute("aria-current", other === view));
-  if (!view.node.isConnected) byId("view").replaceChildren(view.node);
-  byId("input").hidden = Boolean(view.ignoresText);
-  byId("truncate").checked = state.truncate;
-  showText(state.text);
-  return view;
-}
+  return (choice) => {
+    const view = views.get(choice.option("view", [...views.keys()]));
+    open(view);
+    const { request, isCurrent } = view.draw(choice);
+    if (isCurrent) view.results.classList.remove("empty");
+    curl.draw(request);
+    return isCurrent;
+  };
+});
 
-function report(failure) {
-  const needsKey = failure?.status === 401;
-  byId("key").replaceChildren(needsKey ? keyForm(render) : "");
-  byId("error").textContent = failure?.message ?? "";
-  byId("error").hidden = !failure || (needsKey && !hasKey());
-}
-
-async function render() {
-  const turn = ++newest;
-  let view, failure;
-  document.querySelector("main").ariaBusy = true;
-  try {
-    if (!views) await start();
-    view = switchView();
-    await view.update();
-  } catch (error) {
-    failure = error;
+function noteModelChange(info, choice) {
+  if (servedInfo && servedInfo !== info) modelChangedAt = stateAddress();
+  servedInfo = info;
+  if (modelChangedAt !== stateAddress()) modelChangedAt = null;
+  if (modelChangedAt) {
+    const model = `${info.model} in ${info.precision}`;
+    choice.notes.add(`The server's model has changed. Everything is drawn afresh, from ${model}.`);
   }
-  if (turn !== newest) return;
-  report(failure);
-  if (view) {
-    view.results.hidden = Boolean(failure);
-    curl.show(view.request());
-  }
-  // New results are laid out in the next frame, and their maps painted in the one after.
-  requestAnimationFrame(() => requestAnimationFrame(() => (document.querySelector("main").ariaBusy = turn !== newest)));
-  if (failure && !(failure instanceof ServerError)) throw failure;
 }
 
-byId("request").append(curl.node);
-byId("truncate").addEventListener("change", (event) => change({ truncate: event.target.checked }));
-darkMode.addEventListener("change", render);
+function markResults(isCurrent) {
+  byId("results").classList.toggle("stale", !isCurrent);
+  for (const saveButton of document.querySelectorAll(".results .save")) {
+    saveButton.disabled = !isCurrent;
+  }
+}
+
+function render() {
+  const choice = new Choice();
+  const info = ask(INFO, withName);
+  let isCurrent = false;
+  if (info) {
+    noteModelChange(info, choice);
+    const drawPage = buildPage(info, darkMode.matches);
+    isCurrent = drawPage(choice);
+  }
+  markResults(isCurrent);
+  showMessages(finishAsking(), info, choice, isCurrent);
+}
+
+darkMode.addEventListener("change", redraw);
+addEventListener("focus", checkModel); // the visitor may be back from restarting the server
 watch(render);
-render();

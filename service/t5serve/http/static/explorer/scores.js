@@ -1,35 +1,65 @@
 // A head's scores, worked out again from the queries, keys and bias that the server returns.
 
-import { dot, eachRow, logSumExp, range, rowOf, zeros } from "./matrix.js";
-import { matrixOf } from "./safetensors.js";
+import { dot, logSumExp, pause, range, rowOf, zeros } from "./matrix.js";
+import { matrixOf } from "./server/safetensors.js";
 
-/** How much of `weights` the softmax of `scores` also gives: 1 if they are equal, 0 if they share no key. */
+const CELLS_BETWEEN_PAUSES = 65536;
+
+async function forEachQuery(length, signal, work) {
+  const step = Math.ceil(CELLS_BETWEEN_PAUSES / length);
+  for (let query = 0; query < length; query++) {
+    work(query);
+    if (query % step === step - 1) await pause(signal);
+  }
+}
+
+/** How much of `weights` the softmax of `scores` also gives: 1 if equal, 0 if they share no key. */
 function overlap(scores, weights) {
   const normalizer = logSumExp(scores);
   let shared = 0;
-  for (let key = 0; key < scores.length; key++) shared += Math.min(weights[key], Math.exp(scores[key] - normalizer));
+  for (let key = 0; key < scores.length; key++) {
+    shared += Math.min(weights[key], Math.exp(scores[key] - normalizer));
+  }
   return shared;
 }
 
-/** Adds `weights`, `content` and `scores` to one head's reply; with a bias also `bias` and `overlaps`. */
-export async function withScores(reply, attentionScale, signal) {
-  const [queries, keys, weights] = [reply.queries, reply.keys, reply.attentions].map((tensor) => matrixOf(tensor));
-  const n = weights.rows;
-  const keyRows = range(n).map((key) => rowOf(keys, key));
-  const content = zeros(n, n);
-  await eachRow(content, signal, (query) => {
-    const [vector, row] = [rowOf(queries, query), rowOf(content, query)];
-    for (let key = 0; key < n; key++) row[key] = attentionScale * dot(vector, keyRows[key]);
+async function contentOf(reply, attentionScale, signal) {
+  const length = reply.tokens.length;
+  const queries = matrixOf(reply.queries);
+  const keys = matrixOf(reply.keys);
+  const keyVectors = range(length).map((key) => rowOf(keys, key));
+  const content = zeros(length, length);
+  await forEachQuery(length, signal, (query) => {
+    const queryVector = rowOf(queries, query);
+    const row = rowOf(content, query);
+    for (let key = 0; key < length; key++) {
+      row[key] = attentionScale * dot(queryVector, keyVectors[key]);
+    }
   });
+  return content;
+}
+
+/** One head's reply with `weights`, `content` and `scores`; with a bias also `bias`, `overlaps`. */
+export async function withScores(reply, attentionScale, signal) {
+  const length = reply.tokens.length;
+  const weights = matrixOf(reply.attentions);
+  const content = await contentOf(reply, attentionScale, signal);
   if (!reply.position_bias) return { ...reply, weights, content, scores: content };
 
-  const [bias, scores] = [matrixOf(reply.position_bias), zeros(n, n)];
+  const biasScale = reply.asked.bias_scale ?? 1; // the reply holds the learned values
+  const bias = matrixOf(reply.position_bias);
+  const scores = zeros(length, length);
   const overlaps = { content: 0, position: 0 };
-  await eachRow(scores, signal, (query) => {
-    const [ofContent, ofBias, sum, served] = [content, bias, scores, weights].map((matrix) => rowOf(matrix, query));
-    for (let key = 0; key < n; key++) sum[key] = ofContent[key] + ofBias[key];
-    overlaps.content += overlap(ofContent, served) / n;
-    overlaps.position += overlap(ofBias, served) / n;
+  await forEachQuery(length, signal, (query) => {
+    const contentRow = rowOf(content, query);
+    const biasRow = rowOf(bias, query);
+    const scoreRow = rowOf(scores, query);
+    for (let key = 0; key < length; key++) {
+      biasRow[key] *= biasScale;
+      scoreRow[key] = contentRow[key] + biasRow[key];
+    }
+    overlaps.content += overlap(contentRow, rowOf(weights, query)) / length;
+    overlaps.position += overlap(biasRow, rowOf(weights, query)) / length;
   });
   return { ...reply, weights, content, bias, scores, overlaps };
 }

@@ -1,57 +1,102 @@
-// All that decides what is on view. The URL's fragment mirrors it, and browsers never send that to a server.
+// All that the visitor has asked for. The URL's fragment mirrors it, so a link, a reload and Back
+// each restore it. Browsers never send the fragment to a server.
+//
+// Values are strings, just as they were typed or linked. choice.js fits them to the model.
 
 const DEFAULTS = {
   view: "attention",
   text: "The ferry stopped in port because the river had frozen.",
-  truncate: false,
-  layer: 0,
-  head: 0,
-  query: 0,
-  key: 0,
-  off: "", // heads that are switched off, as layer.head_layer.head
+  truncate: "false",
+  bias_scale: "1",
+  layer: "0",
+  head: "0",
+  query: "0",
+  key: "", // the query's strongest key
+  masked_key: "", // the same in the decoder's masked attention
+  rank: "pair",
+  reverse: "false",
   stack: "encoder",
-  length: 16,
+  length: "16",
   target: "",
-  maps: "cross", // which of the decoder's attentions its overview shows
+  max_new_tokens: "", // the server's default
+  maps: "cross", // which of the decoder's attentions the small maps show
+  switches: "encoder", // whose heads Heads off shows
+  off: "", // the heads that are off, as layer.head_layer.head
+  masked_off: "",
+  cross_off: "",
 };
 
-// Safari throws if the history is rewritten more than 100 times in 30 seconds, as a held arrow key would do.
-const WRITE_DELAY_MS = 300;
+const GESTURE_PAUSE_MS = 1000;
+const HISTORY_RETRY_MS = 10_000;
 
 export const state = { ...DEFAULTS };
-let notify = () => {};
-let timer;
 
-function read() {
+let onChange;
+let lastGesture = null;
+let historyTimer;
+
+function readAddress() {
   const fragment = new URLSearchParams(location.hash.slice(1));
   for (const [name, fallback] of Object.entries(DEFAULTS)) {
-    const given = fragment.get(name);
-    if (given === null) state[name] = fallback;
-    else if (typeof fallback === "number") state[name] = /^\d{1,6}$/.test(given) ? Number(given) : fallback;
-    else state[name] = typeof fallback === "boolean" ? given === "true" : given;
+    state[name] = fragment.get(name) ?? fallback;
+  }
+  lastGesture = null;
+}
+
+export function stateAddress() {
+  const changed = Object.entries(state).filter(([name, value]) => value !== DEFAULTS[name]);
+  return `#${new URLSearchParams(changed)}`;
+}
+
+/** `method` is "pushState" or "replaceState". */
+function writeAddress(method) {
+  try {
+    history[method](null, "", stateAddress());
+  } catch {
+    // Safari throws after 100 writes in a short time, as from a held key. Others drop them silently.
+  }
+  clearTimeout(historyTimer);
+  if (stateAddress() !== (location.hash || "#")) {
+    historyTimer = setTimeout(writeAddress, HISTORY_RETRY_MS, "replaceState");
   }
 }
 
-function write() {
-  const changed = Object.entries(state).filter(([name, value]) => value !== DEFAULTS[name]);
-  history.replaceState(null, "", `#${new URLSearchParams(changed)}`);
+function apply(values, method) {
+  const before = stateAddress();
+  for (const [name, value] of Object.entries(values)) {
+    state[name] = String(value);
+  }
+  if (stateAddress() !== before) writeAddress(method);
+  onChange();
 }
 
+/** One step, which Back undoes. */
 export function change(values) {
-  Object.assign(state, values);
-  clearTimeout(timer);
-  timer = setTimeout(write, WRITE_DELAY_MS);
-  notify();
+  lastGesture = null;
+  apply(values, "pushState");
 }
 
-export function watch(onChange) {
-  notify = onChange;
-  read();
-  addEventListener("hashchange", () => {
-    read();
-    notify();
+/** A part of a gesture, such as typing or dragging. Back undoes the whole gesture. */
+export function adjust(values) {
+  const gesture = { names: Object.keys(values).join(), time: performance.now() };
+  const goesOn =
+    gesture.names === lastGesture?.names && gesture.time - lastGesture.time < GESTURE_PAUSE_MS;
+  lastGesture = gesture;
+  apply(values, goesOn ? "replaceState" : "pushState");
+}
+
+/** For what changes outside the state: a reply has come, or a map has another size. */
+export function redraw() {
+  onChange();
+}
+
+/** Call `render` now, and after every change. */
+export function watch(render) {
+  onChange = render;
+  addEventListener("popstate", () => {
+    readAddress();
+    render();
   });
+  readAddress();
+  render();
 }
-
-/** A link may have been made for a longer text or a larger model. */
-export const within = (index, count) => Math.max(0, Math.min(index, count - 1));

@@ -1,7 +1,9 @@
+// Reads the API's binary form. A tensor is {dtype, shape, values}.
+
 const ARRAYS = { F32: Float32Array, BF16: Uint16Array, I32: Int32Array };
 
-/** The reply's JSON part with its tensors put back in. For /encode and /decode, those of the first result. */
-export function readReply(buffer) {
+/** The reply's fields with its tensors among them. For /encode and /decode, the first result's. */
+export function readSafetensors(buffer) {
   const headerBytes = Number(new DataView(buffer).getBigUint64(0, true));
   const header = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, 8, headerBytes)));
   const { __metadata__: metadata, ...tensors } = header;
@@ -20,7 +22,9 @@ export function matrixOf(tensor, index = 0) {
   const [rows, columns] = tensor.shape.slice(-2);
   const values = tensor.values.subarray(index * rows * columns, (index + 1) * rows * columns);
   if (tensor.dtype !== "BF16") return { rows, columns, values };
+
+  // A bfloat16 is the upper half of a float32.
   const bits = new Uint32Array(values);
-  for (let i = 0; i < bits.length; i++) bits[i] <<= 16; // a bfloat16 is the upper half of a float32
+  for (let i = 0; i < bits.length; i++) bits[i] <<= 16;
   return { rows, columns, values: new Float32Array(bits.buffer) };
 }

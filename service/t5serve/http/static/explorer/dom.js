@@ -1,0 +1,65 @@
+// Every node on the page is made here. Strings become text nodes, so no text is read as markup.
+
+export const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
+
+/** Attributes and children that are false or undefined are left out. */
+export function fill(node, attributes, children) {
+  const isPresent = (value) => value !== false && value !== undefined;
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (value === true) node.setAttribute(name, "");
+    else if (isPresent(value)) node.setAttribute(name, value);
+  }
+  node.append(...children.flat().filter(isPresent));
+  return node;
+}
+
+export function element(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+export function shape(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS(SVG_NAMESPACE, tag), attributes, children);
+}
+
+export function button(label, onclick, attributes = {}) {
+  return element("button", { type: "button", onclick, ...attributes }, label);
+}
+
+export const box = (className, ...content) => element("div", { class: className }, ...content);
+export const hint = (...content) => element("p", { class: "hint" }, ...content);
+
+/** `heading` is a title, or a list of a title and what stands beside it. */
+export function card(heading, ...content) {
+  const [title, ...beside] = [heading].flat();
+  const top = box("heading", element("h2", {}, title), beside);
+  return element("section", { class: "card" }, top, ...content);
+}
+
+/** A table in a box that scrolls, so that a wide one never widens the page. */
+export function table(label, headings, rows) {
+  const cells = headings.map((heading) => element("th", { scope: "col" }, heading));
+  const head = element("thead", {}, element("tr", {}, cells));
+  const content = element("table", {}, head, element("tbody", {}, rows));
+  const attributes = { class: "scroller", tabindex: 0, role: "region", "aria-label": label };
+  return element("div", attributes, content);
+}
+
+export function download(name, blob) {
+  const href = URL.createObjectURL(blob);
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000); // the browser reads it in its own time
+}
+
+/**
+ * The whole page is drawn after every change. `work` that is wrapped in this runs only if its
+ * arguments differ from the last call's, which keeps drawing quick, and the focus where it is.
+ */
+export function memoized(work) {
+  let last = null;
+  return (...values) => {
+    const isSame = last?.values.every((value, index) => value === values[index]);
+    if (!isSame) last = { values, result: work(...values) };
+    return last.result;
+  };
+}

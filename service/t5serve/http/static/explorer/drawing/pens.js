@@ -1,0 +1,146 @@
+// Two pens with the same strokes, one for a canvas and one for an SVG file, so that the page, the
+// PNG and the SVG all show one drawing. A box is {left, top, width, height}.
+//
+//   text(text, x, y, {colour, align, isTurned, size, isBold})   y is the middle of the line
+//   rectangle(box, {fill, stroke, strokeWidth})
+//   path(data, {fill, stroke})                                  data as in SVG
+//   cells(matrix, scale, theme, box)
+
+import { SVG_NAMESPACE, element, fill } from "../dom.js";
+import { at, shrink } from "../matrix.js";
+import { coloursOf, levelOf, pageTheme } from "./colours.js";
+
+const FONT_FAMILY = "Helvetica, Arial, sans-serif";
+const FONT_SIZE = 12;
+const BASELINE = 0.35; // below the middle of a line, in font sizes
+const MAX_VECTOR_CELLS = 100 * 100; // more go into an SVG as one picture
+
+const ruler = element("canvas").getContext("2d");
+ruler.font = `${FONT_SIZE}px ${FONT_FAMILY}`;
+
+export const widthOf = (text) => ruler.measureText(text).width;
+
+/** A pixel for each value. */
+export function paintPixels(canvas, { rows, columns, values }, scale, theme = pageTheme()) {
+  const ramp = theme[scale.ramp];
+  const image = new ImageData(columns, rows);
+  for (let i = 0; i < values.length; i++) {
+    const colour = ramp[levelOf(scale, values[i])];
+    image.data[4 * i] = colour[0];
+    image.data[4 * i + 1] = colour[1];
+    image.data[4 * i + 2] = colour[2];
+    image.data[4 * i + 3] = 255;
+  }
+  canvas.width = columns;
+  canvas.height = rows;
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas;
+}
+
+/** The matrix as a picture with no more pixels than the box has. */
+function pictureOf(matrix, scale, theme, { width, height }, pixelRatio) {
+  const visible = shrink(matrix, Math.ceil(height * pixelRatio), Math.ceil(width * pixelRatio));
+  return paintPixels(element("canvas"), visible, scale, theme);
+}
+
+const outlineOf = ({ left, top, width, height }) => `M${left},${top}h${width}v${height}h${-width}z`;
+
+export function canvasPen(canvas, width, height, pixelRatio) {
+  canvas.width = Math.round(width * pixelRatio);
+  canvas.height = Math.round(height * pixelRatio);
+  const context = canvas.getContext("2d");
+  context.scale(pixelRatio, pixelRatio);
+  context.imageSmoothingEnabled = false;
+
+  function path(data, { fill, stroke, strokeWidth = 1 }) {
+    const outline = new Path2D(data);
+    Object.assign(context, { fillStyle: fill, strokeStyle: stroke, lineWidth: strokeWidth });
+    if (fill) context.fill(outline);
+    if (stroke) context.stroke(outline);
+  }
+
+  return {
+    path,
+    rectangle: (box, style) => path(outlineOf(box), style),
+    text(text, x, y, { colour, align = "start", isTurned, size = FONT_SIZE, isBold }) {
+      context.save();
+      context.translate(x, y);
+      if (isTurned) context.rotate(-Math.PI / 2);
+      context.font = `${isBold ? "bold" : ""} ${size}px ${FONT_FAMILY}`;
+      context.textAlign = align.replace("middle", "center");
+      context.fillStyle = colour;
+      context.fillText(text, 0, BASELINE * size);
+      context.restore();
+    },
+    cells(matrix, scale, theme, box) {
+      const picture = pictureOf(matrix, scale, theme, box, pixelRatio);
+      context.drawImage(picture, box.left, box.top, box.width, box.height);
+    },
+  };
+}
+
+/** Also has `finish()`, which returns the file's text. */
+export function svgPen(width, height) {
+  // A document of its own, in which the browser loads no picture.
+  const file = document.implementation.createDocument(SVG_NAMESPACE, "svg");
+  const viewBox = `0 0 ${width} ${height}`;
+  const font = { "font-family": FONT_FAMILY, "font-size": FONT_SIZE };
+  const root = fill(file.documentElement, { width, height, viewBox, ...font }, []);
+  const rounded = (number) => Number(number.toFixed(2));
+
+  function add(parent, tag, attributes, ...children) {
+    const node = fill(file.createElementNS(SVG_NAMESPACE, tag), attributes, children);
+    parent.append(node, "\n");
+    return node;
+  }
+
+  function path(data, { fill = "none", stroke, strokeWidth }) {
+    add(root, "path", { d: data, fill, stroke, "stroke-width": strokeWidth });
+  }
+
+  function vectorCells(matrix, scale, theme, box) {
+    const stretch = `scale(${box.width / matrix.columns} ${box.height / matrix.rows})`;
+    const transform = `translate(${box.left} ${box.top}) ${stretch}`;
+    const group = add(root, "g", { transform, "shape-rendering": "crispEdges" });
+    for (let y = 0; y < matrix.rows; y++) {
+      for (let x = 0; x < matrix.columns; x++) {
+        const { ground } = coloursOf(scale, at(matrix, y, x), theme);
+        add(group, "rect", { x, y, width: 1, height: 1, fill: ground });
+      }
+    }
+  }
+
+  function pictureCells(matrix, scale, theme, box) {
+    add(root, "image", {
+      x: box.left,
+      y: box.top,
+      width: box.width,
+      height: box.height,
+      preserveAspectRatio: "none",
+      "image-rendering": "pixelated",
+      href: pictureOf(matrix, scale, theme, box, 3).toDataURL(),
+    });
+  }
+
+  return {
+    path,
+    rectangle: (box, style) => path(outlineOf(box), style),
+    text(text, x, y, { colour, align, isTurned, size = FONT_SIZE, isBold }) {
+      const turn = isTurned ? " rotate(-90)" : "";
+      const attributes = {
+        transform: `translate(${rounded(x)} ${rounded(y)})${turn}`,
+        y: rounded(BASELINE * size),
+        fill: colour,
+        "text-anchor": align,
+        "font-size": size,
+        "font-weight": isBold && "bold",
+      };
+      add(root, "text", attributes, text);
+    },
+    cells(matrix, ...how) {
+      if (matrix.values.length <= MAX_VECTOR_CELLS) vectorCells(matrix, ...how);
+      else pictureCells(matrix, ...how);
+    },
+    finish: () => new XMLSerializer().serializeToString(file),
+  };
+}

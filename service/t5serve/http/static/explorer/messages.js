@@ -1,0 +1,90 @@
+// What the page says about itself: a long wait, a failure and its remedy, and notes on the choice.
+
+import { element, memoized } from "./dom.js";
+import { ServerError, hasKey, setKey } from "./server/api.js";
+import { retry } from "./server/replies.js";
+
+const keyForm = document.getElementById("key");
+const keyField = keyForm.querySelector("input");
+const errorBox = document.getElementById("error");
+const retryButton = errorBox.querySelector("button");
+
+// The same request would be refused again.
+const LASTING_STATUSES = [401, 413, 422];
+
+// What a bundle in the first format cannot do, by the request's field, and how to do without.
+const NEEDS_NEW_BUNDLE = {
+  bias_scale: ["scale its position bias", "set “Bias scale” back to 1"],
+  decoder_head_mask: ["switch off its decoder's heads", "press “Switch all on”"],
+  cross_attn_head_mask: ["switch off its decoder's heads", "press “Switch all on”"],
+};
+
+function tooLongAdvice(failure, info, isCut) {
+  const limit = `the server's limit of ${info.limits.max_length} tokens`;
+  if (failure.param === "target") return `The target is over ${limit}. Shorten it.`;
+  if (isCut || info.truncate) return "The text is too large for the server to cut. Shorten it.";
+  return `The text is over ${limit}. Shorten it, or tick “Cut at the length limit”.`;
+}
+
+/** The API's own messages advise programs. These name the page's controls. */
+function advice(failure, info, choice) {
+  if (failure.code === "input_too_long") {
+    return tooLongAdvice(failure, info, choice.flag("truncate"));
+  }
+  if (failure.code === "body_too_large") return "The text is too large to send. Shorten it.";
+  if (failure.code === "response_too_large") {
+    return "These maps are larger than the server will send. Shorten the text, or lower the length.";
+  }
+  if (failure.code === "unsupported_output" && failure.param in NEEDS_NEW_BUNDLE) {
+    const [ability, remedy] = NEEDS_NEW_BUNDLE[failure.param];
+    return `This model's bundle is too old to ${ability}. Export the model again, or ${remedy}.`;
+  }
+  if (failure.status === 401) return "The server did not accept this API key.";
+  if (failure.status === 429) return "The server is busy. Try again in a moment.";
+  if (failure.status > 500 && !failure.code) {
+    return `The server could not be reached (status ${failure.status}).`;
+  }
+  return failure.message;
+}
+
+const showKeyForm = memoized((isNeeded) => {
+  keyForm.hidden = !isNeeded;
+  const isFocusFree = document.activeElement === document.body;
+  if (isNeeded && isFocusFree) keyField.focus();
+});
+
+const showFailure = memoized((message) => {
+  errorBox.hidden = !message;
+  errorBox.querySelector("p").textContent = message;
+});
+
+const showNotes = memoized((lines) => {
+  const notes = lines.split("\n").filter(Boolean);
+  const paragraphs = notes.map((note) => element("p", { class: "note" }, note));
+  document.getElementById("notes").replaceChildren(...paragraphs);
+});
+
+/** `progress` is from `finishAsking`. `isCurrent` says that the results are the state's. */
+export function showMessages({ isBusy, isSlow, failure }, info, choice, isCurrent) {
+  document.querySelector("main").ariaBusy = isBusy;
+  document.getElementById("waiting").hidden = !isSlow;
+
+  // The form stays while a request is under way, or it would blink at each letter of a text.
+  const needsKey = failure?.status === 401;
+  if (needsKey || !isBusy) showKeyForm(needsKey);
+
+  const isExplained = !failure || (needsKey && !hasKey());
+  showFailure(isExplained ? "" : advice(failure, info, choice));
+  retryButton.hidden = LASTING_STATUSES.includes(failure?.status);
+  if (failure && !(failure instanceof ServerError)) reportError(failure);
+
+  // Notes come from fitting the choice to a reply, so they wait for it.
+  if (isCurrent || failure) showNotes([...choice.notes].join("\n"));
+}
+
+retryButton.addEventListener("click", retry);
+keyForm.addEventListener("submit", (event) => {
+  event.preventDefault();
+  setKey(keyField.value.trim());
+  retry();
+});

@@ -1,0 +1,57 @@
+// The view's request as a command for a POSIX shell.
+
+import { button, card, download, element, memoized } from "../dom.js";
+import { hasKey, urlOf } from "../server/api.js";
+
+// A terminal takes a line of 4,096 bytes, and Linux an argument of 128 KiB.
+const MAX_INLINE_BYTES = 4000;
+const BODY_FILE = "request.json";
+
+/** A shell expands nothing between single quotes. A quote itself has to step outside them. */
+const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+function curlCommand(request, needsKey, data) {
+  const lines = [`curl ${quote(urlOf(request))}`];
+  if (needsKey) lines.push('-H "Authorization: Bearer $T5SERVE_API_KEY"');
+  if (request.body) lines.push("-H 'Content-Type: application/json'", data);
+  return lines.join(" \\\n  ");
+}
+
+export function curlCard() {
+  const command = element("pre", { class: "curl", tabindex: 0 });
+  const outcome = element("span", { class: "hint", role: "status" });
+  const saveButton = button(`Save ${BODY_FILE}`, saveBody);
+  let request;
+
+  function saveBody() {
+    download(BODY_FILE, new Blob([JSON.stringify(request.body)]));
+  }
+
+  async function copy() {
+    try {
+      await navigator.clipboard.writeText(command.textContent);
+      outcome.textContent = "Copied";
+    } catch {
+      // Browsers offer the clipboard only to HTTPS and localhost.
+      getSelection().selectAllChildren(command);
+      outcome.textContent = "Selected: press Ctrl+C or ⌘C";
+    }
+  }
+
+  const show = memoized((id, needsKey) => {
+    const body = quote(JSON.stringify(request.body ?? null));
+    const isLong = new Blob([body]).size > MAX_INLINE_BYTES;
+    const data = isLong ? `--data-binary @${BODY_FILE}` : `--data-raw ${body}`;
+    command.textContent = curlCommand(request, needsKey, data);
+    outcome.textContent = isLong ? "The body is too long for a command, so it goes in a file." : "";
+    saveButton.hidden = !isLong;
+  });
+
+  return {
+    node: card(["As a curl command", outcome, saveButton, button("Copy", copy)], command),
+    draw(newRequest) {
+      request = newRequest;
+      show(request.id, hasKey());
+    },
+  };
+}

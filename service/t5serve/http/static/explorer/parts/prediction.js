@@ -1,0 +1,73 @@
+// What the decoder gave, and what else it held likely.
+
+import { box, element, table } from "../dom.js";
+import { WEIGHTS, shade } from "../drawing/colours.js";
+import { counted, fixed, percent } from "../format.js";
+import { targetLine, tokenLabel } from "../labels.js";
+import { range, rowOf } from "../matrix.js";
+import { matrixOf } from "../server/safetensors.js";
+
+export const probabilitiesOf = (reply) => Array.from(reply.logprobs.values, Math.exp);
+
+export function outcomeOf(reply) {
+  const count = counted(reply.target_tokens.length, "token");
+  if (reply.asked.target) return `Your target: ${count}`;
+  if (reply.finish_reason === "length") return `Predicted: ${count}, stopped by “Most tokens”`;
+  return `Predicted: ${count}`;
+}
+
+export const outputLine = (reply) =>
+  element("p", { class: "output", dir: "auto" }, targetLine(reply));
+
+function chip(token, probability) {
+  const label = element("bdi", {}, tokenLabel(token));
+  const node = element("span", { class: "chip" }, label, " ", percent(probability, 1));
+  shade(node, WEIGHTS, probability);
+  return node;
+}
+
+/** The likeliest tokens of one step, best first. */
+export function alternativesOf(reply, step) {
+  const logprobs = rowOf(matrixOf(reply.top_logprobs), step);
+  const chips = reply.top_tokens[step].map((token, rank) => chip(token, Math.exp(logprobs[rank])));
+  return box("chips", chips);
+}
+
+function stepCells(reply, step) {
+  if (step >= reply.target_tokens.length) return [element("td"), element("td")];
+  const given = chip(reply.target_tokens[step], Math.exp(reply.logprobs.values[step]));
+  return [element("td", {}, given), element("td", {}, alternativesOf(reply, step))];
+}
+
+/** The first step at which two predictions give different tokens, or -1. */
+function partingStep(before, after) {
+  return before.target_ids.findIndex((id, step) => id !== after.target_ids[step]);
+}
+
+function verdictOf(before, after) {
+  if (before.asked.target) {
+    const total = (reply) => reply.logprobs.values.reduce((sum, logprob) => sum + logprob, 0);
+    return `The target's log-probability goes from ${fixed(total(before))} to ${fixed(total(after))}.`;
+  }
+  const step = partingStep(before, after);
+  if (step === -1) return "The prediction stays the same.";
+  return `The predictions part at step ${step}. After it, each reads its own tokens.`;
+}
+
+/** Two replies of /decode, step by step. */
+export function comparisonOf(before, after) {
+  const parting = partingStep(before, after);
+  const numSteps = Math.max(before.target_tokens.length, after.target_tokens.length);
+  const rows = range(numSteps).map((step) => {
+    const cells = [...stepCells(before, step), ...stepCells(after, step)];
+    const number = element("th", { scope: "row" }, step);
+    return element("tr", { class: step === parting && "parting" }, number, cells);
+  });
+  const headings = ["Step", "Every head on", "Likeliest", "Heads off", "Likeliest"];
+  const line = (title, reply) => element("div", {}, element("h3", {}, title), outputLine(reply));
+  return [
+    box("columns", line("Every head on", before), line("Heads off", after)),
+    element("p", { class: "verdict" }, verdictOf(before, after)),
+    table("Each step of the decoder", headings, rows),
+  ];
+}

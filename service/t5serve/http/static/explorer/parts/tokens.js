@@ -1,0 +1,68 @@
+// A text as its tokens, each shaded by a weight.
+
+import { button, element, memoized } from "../dom.js";
+import { WEIGHTS, shade } from "../drawing/colours.js";
+import { counted, percent, weight } from "../format.js";
+import { isUnknown } from "../labels.js";
+import { adjust, change } from "../state.js";
+import { arrowsMoveFocus, setTabStop } from "./keys.js";
+
+export function tokenCount({ tokens, unknown_tokens: numUnknown, truncated }) {
+  const parts = [counted(tokens.length, "token")];
+  if (numUnknown) parts.push(`${numUnknown} unknown to the model`);
+  if (truncated) parts.push("cut at the length limit");
+  return parts.join(", ");
+}
+
+export function noteCut(reply, choice) {
+  if (reply.truncated) choice.notes.add(`The text was cut to ${reply.tokens.length} tokens.`);
+}
+
+/** Not scrollIntoView, which would also pull the page away from the map in use. */
+function scrollWithin(strip, token) {
+  const top = token.offsetTop - strip.scrollTop;
+  const isHidden = top < 0 || top + token.offsetHeight > strip.clientHeight;
+  if (isHidden) strip.scrollTop += top - strip.clientHeight / 2;
+}
+
+/**
+ * `choose(index, withShift)` gives the change of state for a token. A strip whose `meaning` is
+ * "probability" writes each value under its token.
+ */
+export function tokenStrip(name, choose, meaning = "weight") {
+  const node = element("div", { class: "tokens", role: "group", "aria-label": name });
+
+  // The same tokens come back with every head, and new buttons would lose the focus.
+  const buildButtons = memoized((description) => {
+    const { tokens, labels } = JSON.parse(description);
+    const buttons = labels.map((label, index) => {
+      const onclick = (event) => change(choose(index, event.shiftKey));
+      return button(label, onclick, { class: isUnknown(tokens[index]) && "unknown", dir: "auto" });
+    });
+    arrowsMoveFocus(buttons, buttons.length, (index) => adjust(choose(index, false)));
+    node.replaceChildren(...buttons);
+    return buttons;
+  });
+
+  const showChoice = memoized((buttons, chosen) => {
+    setTabStop(buttons, chosen);
+    buttons.forEach((token, index) => (token.ariaPressed = index === chosen));
+    scrollWithin(node, buttons[chosen]);
+  });
+
+  return {
+    node,
+    /** `values` shade the tokens. `marked` is the index of a second token to point out. */
+    draw({ tokens, labels, values, chosen, marked }) {
+      const buttons = buildButtons(JSON.stringify({ tokens, labels }));
+      buttons.forEach((token, index) => {
+        const unknown = isUnknown(tokens[index]) ? `${tokens[index]}, unknown to the model, ` : "";
+        token.title = `${index}: ${unknown}${meaning} ${weight(values[index])}`;
+        token.classList.toggle("marked", index === marked);
+        if (meaning === "probability") token.dataset.value = percent(values[index]);
+        shade(token, WEIGHTS, values[index]);
+      });
+      showChoice(buttons, chosen);
+    },
+  };
+}

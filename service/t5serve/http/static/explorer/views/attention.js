@@ -1,0 +1,149 @@
+// The encoder's attention: every head, one head's weights, and the steps that give them.
+
+import { box, card, element, hint, memoized } from "../dom.js";
+import { sourceLabels } from "../labels.js";
+import { rowOf } from "../matrix.js";
+import { checkbox, menu, sourceControls } from "../parts/controls.js";
+import { heatmap, weightsPlot } from "../parts/heatmap.js";
+import { overview } from "../parts/overview.js";
+import { pairMeasure, ranking, statisticMeasure, strongestKeyMeasure } from "../parts/ranking.js";
+import { stepsCard } from "../parts/steps.js";
+import { noteCut, tokenCount, tokenStrip } from "../parts/tokens.js";
+import { withScores } from "../scores.js";
+import { ask } from "../server/replies.js";
+import { biasRequest, encoderInput, isAbout, pooledRequest } from "../server/requests.js";
+import { change } from "../state.js";
+
+const RANKINGS = {
+  pair: "The chosen pair's weight",
+  token: "The chosen token's strongest key",
+  distance: "Distance",
+  entropy: "Entropy",
+};
+
+function headRequest(input, info, layer, head) {
+  const outputs = { output_attentions: true, output_qkv: true };
+  if (info.relative_bias) outputs.output_position_bias = true;
+  return pooledRequest({ ...input, ...outputs, layers: [layer], heads: [head] });
+}
+
+/** All that is drawn of one head. `buckets` is the reply of /bias, if the model has a bias. */
+function sceneOf(info, head, buckets) {
+  const labels = sourceLabels(head);
+  const whose = `${head.asked.layers[0]}, head ${head.asked.heads[0]}`;
+  const plot = {
+    ...weightsPlot(head.weights, labels, labels),
+    title: `Attention, layer ${whose}`,
+    model: info,
+    reply: head,
+    rowTitle: "query",
+    columnTitle: "key",
+  };
+  return { head, labels, plot, title: `Layer ${whose}`, ranges: buckets?.ranges };
+}
+
+function measureOf(reply, rank, query, key) {
+  if (rank === "distance" || rank === "entropy") return statisticMeasure(reply, rank);
+  const labels = sourceLabels(reply);
+  if (rank === "token") return strongestKeyMeasure(reply.attentions, labels, query);
+  return pairMeasure(reply.attentions, 0, { rowLabels: labels, columnLabels: labels }, query, key);
+}
+
+export function attentionView(info) {
+  let scene = null; // the last head that came
+  let cell = null; // {query, key} in it
+
+  /** The key is named too, or each head would bring its own strongest, and another ranking. */
+  function chooseHead(layer, head, key = cell.key) {
+    change({ layer, head, key });
+  }
+
+  function chooseToken(index, withShift) {
+    if (withShift) return { key: index };
+    return { query: index, key: "" };
+  }
+
+  const source = sourceControls(info);
+  const count = element("span");
+  const strip = tokenStrip("Tokens", chooseToken);
+  const rankMenu = menu("Rank by", "rank");
+  const reverse = checkbox("Reverse", "reverse");
+  const heads = overview(info, info.limits, chooseHead);
+  const ranked = ranking(info.num_heads, chooseHead);
+  const title = element("span");
+  const map = heatmap("Attention weights");
+  const steps = stepsCard(info);
+  const sceneFor = memoized(sceneOf);
+  const measureFor = memoized(measureOf);
+
+  function askForScene(request) {
+    const head = ask(request, (reply, signal) => withScores(reply, info.attention_scale, signal));
+    if (!info.relative_bias) return head && sceneFor(info, head);
+    const buckets = ask(biasRequest({ stack: "encoder" }));
+    return head && buckets && sceneFor(info, head, buckets);
+  }
+
+  function askForMeasure(input, rank) {
+    if (rank === "distance" || rank === "entropy") {
+      const statistics = ask(pooledRequest({ ...input, output_head_stats: true }));
+      return statistics && measureFor(statistics, rank, null, null);
+    }
+    const oneRow = { output_attentions: true, query_positions: [cell.query] };
+    const rows = ask(pooledRequest({ ...input, ...oneRow }));
+    return rows && measureFor(rows, rank, cell.query, cell.key);
+  }
+
+  function drawScene(choice) {
+    const { tokens, weights } = scene.head;
+    const query = choice.index("query", tokens.length);
+    const values = rowOf(weights, query);
+    const key = choice.key("key", values);
+    cell = { query, key };
+    noteCut(scene.head, choice);
+    count.textContent = tokenCount(scene.head);
+    title.textContent = scene.title;
+    strip.draw({ tokens, labels: scene.labels, values, chosen: query, marked: key });
+    map.draw(scene.plot, query, key);
+    steps.draw(scene, query, key);
+  }
+
+  function drawEveryHead(choice, input, layer, head) {
+    const rank = rankMenu.draw(choice, RANKINGS);
+    let maps = null;
+    let measure = null;
+    if (isAbout(scene.head, input)) {
+      const valuesPerHead = scene.head.tokens.length ** 2;
+      maps = { request: pooledRequest(input), field: "attentions", valuesPerHead };
+      measure = askForMeasure(input, rank);
+    }
+    heads.drawPressed((otherLayer, otherHead) => otherLayer === layer && otherHead === head);
+    heads.drawMaps(maps);
+    heads.drawMeasure(measure);
+    ranked.draw(measure, reverse.draw(choice), layer, head);
+  }
+
+  function draw(choice) {
+    source.draw(choice);
+    const input = encoderInput(choice, info);
+    const layer = choice.index("layer", info.num_layers);
+    const head = choice.index("head", info.num_heads);
+    const request = headRequest(input, info, layer, head);
+    const current = askForScene(request);
+    scene = current ?? scene;
+    if (scene) {
+      drawScene(choice);
+      drawEveryHead(choice, input, layer, head);
+    }
+    return { request, isCurrent: Boolean(current) };
+  }
+
+  const tokensCard = card(
+    [count, hint("Click for the query, Shift-click for the key.")],
+    strip.node,
+  );
+  const rankControls = box("controls", rankMenu.node, reverse.node);
+  const headsCard = card(["Every head", rankControls], heads.node, ranked.node);
+  const mapCard = card([title, ...map.saveButtons()], map.node);
+  const results = [box("columns", box("stack", tokensCard, headsCard), mapCard), steps.node];
+  return { controls: [source.node], results, draw };
+}

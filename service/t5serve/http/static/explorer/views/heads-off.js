@@ -1,0 +1,146 @@
+// Switch heads off, and compare the encodings and the prediction with the whole model's.
+
+import { box, button, card, element, hint, memoized } from "../dom.js";
+import { counted, percent } from "../format.js";
+import { range } from "../matrix.js";
+import { menu, sourceControls, targetControls } from "../parts/controls.js";
+import { meanDistance, movedMost, movementTable, movementsOf } from "../parts/movements.js";
+import { overview } from "../parts/overview.js";
+import { comparisonOf } from "../parts/prediction.js";
+import { noteCut } from "../parts/tokens.js";
+import { ask } from "../server/replies.js";
+import * as requests from "../server/requests.js";
+import { change } from "../state.js";
+import { decoderMaps } from "./decoder.js";
+
+/** Each attention whose heads can be off: its name in the state, and its field in a request. */
+function attentionsOf(info) {
+  const encoder = { title: "Encoder", name: "off", field: "head_mask", sizes: info };
+  if (!info.decoder) return { encoder };
+  const sizes = info.decoder;
+  return {
+    encoder,
+    masked: { title: "Decoder, masked", name: "masked_off", field: "decoder_head_mask", sizes },
+    cross: { title: "Decoder, cross", name: "cross_off", field: "cross_attn_head_mask", sizes },
+  };
+}
+
+/** [layers][heads] */
+function maskOf(off, sizes) {
+  const factor = (layer, head) => (off.has(`${layer}.${head}`) ? 0 : 1);
+  const ofLayer = (layer) => range(sizes.num_heads).map((head) => factor(layer, head));
+  return range(sizes.num_layers).map(ofLayer);
+}
+
+/** One attention's small maps, each of which switches its head. */
+function switchboard({ name, field, sizes }, limits) {
+  let off = new Set();
+
+  function toggle(layer, head) {
+    const wasOff = off.delete(`${layer}.${head}`);
+    if (!wasOff) off.add(`${layer}.${head}`);
+    change({ [name]: [...off].join("_") });
+  }
+
+  const heads = overview(sizes, limits, toggle);
+  heads.node.classList.add("switches");
+  return {
+    node: heads.node,
+    drawMaps: heads.drawMaps,
+    /** Adds its mask to `masks`, and returns how many heads are off. */
+    draw(choice, masks) {
+      off = choice.heads(name, sizes);
+      heads.drawPressed((layer, head) => off.has(`${layer}.${head}`));
+      if (off.size) masks[field] = maskOf(off, sizes);
+      return off.size;
+    },
+  };
+}
+
+export function headsOffView(info) {
+  const boards = {};
+  const boardTitles = {};
+  for (const [kind, attention] of Object.entries(attentionsOf(info))) {
+    boards[kind] = switchboard(attention, info.limits);
+    boardTitles[kind] = attention.title;
+  }
+  const source = sourceControls(info);
+  const target = info.decoder && targetControls(info);
+  const boardMenu = menu("Heads of", "switches");
+  const count = element("span");
+  const reset = button("Switch all on", () => change({ off: "", masked_off: "", cross_off: "" }));
+  const boardHolder = element("div");
+  const title = element("span", { role: "status" });
+  const most = element("p", { class: "verdict" });
+  const movements = box("movements");
+  const comparison = box("comparison");
+  boardMenu.node.hidden = !info.decoder;
+
+  const showBoard = memoized((board) => boardHolder.replaceChildren(board.node));
+
+  const showMovements = memoized((whole, masked) => {
+    const moved = movementsOf(whole, masked);
+    const isMasked = Boolean(masked.asked.head_mask);
+    const mean = percent(meanDistance(moved), 1);
+    title.textContent = isMasked ? `Tokens move ${mean} on average` : "Every encoder head is on";
+    most.textContent = isMasked ? movedMost(moved) : "";
+    movements.replaceChildren(movementTable(moved));
+  });
+
+  const showComparison = memoized((whole, masked) => {
+    comparison.replaceChildren(...comparisonOf(whole, masked));
+  });
+
+  /** Returns what `draw` does, and the source of the encoder's small maps. */
+  function drawEncoder(choice, headMask) {
+    const input = requests.encoderInput(choice, info);
+    const request = requests.encodeRequest({ ...input, head_mask: headMask });
+    const whole = ask(requests.encodeRequest(input));
+    const masked = ask(request);
+    if (!whole) return { request, isCurrent: false, maps: null };
+    noteCut(whole, choice);
+    if (masked) showMovements(whole, masked);
+    const valuesPerHead = whole.tokens.length ** 2;
+    const maps = { request: requests.pooledRequest(input), field: "attentions", valuesPerHead };
+    return { request, isCurrent: Boolean(masked), maps };
+  }
+
+  /** The same for the decoder, with the maps of one `kind` of its attention. */
+  function drawDecoder(choice, masks, kind) {
+    const input = requests.decoderInput(choice, info);
+    target.draw(choice, input);
+    const request = requests.predictionRequest({ ...input, ...masks });
+    const whole = ask(requests.predictionRequest(input));
+    const masked = ask(request);
+    if (!whole) return { request, isCurrent: false, maps: null };
+    if (masked) showComparison(whole, masked);
+    return { request, isCurrent: Boolean(masked), maps: decoderMaps(input, whole, kind) };
+  }
+
+  function draw(choice) {
+    source.draw(choice);
+    const masks = {};
+    let numOff = 0;
+    for (const board of Object.values(boards)) numOff += board.draw(choice, masks);
+    count.textContent = `${counted(numOff, "head")} off`;
+
+    const kind = boardMenu.draw(choice, boardTitles);
+    const encoder = drawEncoder(choice, masks.head_mask);
+    const decoder = info.decoder ? drawDecoder(choice, masks, kind) : encoder;
+    const { request, maps } = kind === "encoder" ? encoder : decoder;
+    showBoard(boards[kind]);
+    boards[kind].drawMaps(maps);
+    return { request, isCurrent: encoder.isCurrent && decoder.isCurrent };
+  }
+
+  const boardHint = hint("Layers down, heads across. The maps are those of the whole model.");
+  const boardCard = card("Choose heads to switch off", boardHint, boardHolder);
+  const movementHint = hint("How far each token's final encoding moves, as a share of its length.");
+  const results = [box("columns", boardCard, card(title, most, movementHint, movements))];
+  const controls = [source.node, box("controls toolbar", boardMenu.node, count, reset)];
+  if (info.decoder) {
+    results.push(card("The prediction, and its alternatives", comparison));
+    controls.splice(1, 0, target.node);
+  }
+  return { controls, results, draw };
+}
