@@ -5,25 +5,11 @@ import os
 import subprocess
 
 import numpy as np
-import pytest
 import safetensors.numpy
 from playwright.sync_api import expect
 
-from tests.support.serving import encode, live
-
-KEY = "open-sesame"
-
-
-@pytest.fixture(scope="module")
-def t5(bundle_of, tiny_checkpoint):
-    with live(bundle_of(tiny_checkpoint, decoder=True)) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def locked(tiny_bundle):
-    with live(tiny_bundle, "--api-key", KEY) as server:
-        yield server
+from tests.explorer.visitor import KEY
+from tests.support.serving import encode
 
 
 def open_docs(visitor, server, prefix=""):
@@ -44,17 +30,16 @@ def execute(route):
     return sent.value
 
 
-@pytest.mark.parametrize("path", ["/encode", "/decode", "/bias", "/tokenize", "/v1/embeddings", "/info"])
-def test_the_offered_request_succeeds(visitor, t5, path):
+def test_the_offered_requests_succeed(visitor, t5):
     open_docs(visitor, t5)
-    response = execute(unfold(visitor, path))
-
-    assert (response.status, response.url.split("?")[0]) == (200, t5.url + path), response.text()
+    for path in ["/encode", "/decode", "/bias", "/tokenize", "/v1/embeddings", "/info"]:
+        response = execute(unfold(visitor, path))
+        assert (response.status, response.url.split("?")[0]) == (200, t5.url + path), response.text()
 
 
 def test_every_route_is_listed_and_a_reply_is_shown_whole(visitor, t5):
     paths = t5.client.get("/openapi.json").json()["paths"]
-    body = {"text": "the cat sat " * 10, "output_attentions": True}
+    body = {"text": "the cat sat " * 3, "output_attentions": True, "layers": [0]}
     open_docs(visitor, t5)
     route = unfold(visitor, "/encode")
     route.locator("textarea").fill(json.dumps(body))
@@ -62,6 +47,7 @@ def test_every_route_is_listed_and_a_reply_is_shown_whole(visitor, t5):
 
     assert set(visitor.page.locator(".opblock-summary-path").all_inner_texts()) == set(paths)
     shown = route.locator(".live-responses-table .highlight-code pre").inner_text()
+    assert len(shown) > 50_000
     assert json.loads(shown) == t5.client.post("/encode", json=body).json()
 
 

@@ -1,0 +1,220 @@
+"""A server that is slow, refuses, goes away, or comes back with another model."""
+
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from tests.explorer.visitor import KEY, TEXT, WEIGHTS, darkness, looks_like
+from tests.support.checkpoints import prose
+from tests.support.serving import encode, live
+
+FORMAT_1 = Path(__file__).parents[1] / "compatibility" / "bundles"
+SHORT = "the cat sat by the river"
+
+
+def assert_out_of_date(visitor):
+    expect(visitor.results).to_have_css("opacity", "0.35")
+    expect(visitor.button(f"Save SVG: {WEIGHTS}")).to_be_disabled()
+    expect(visitor.button(f"Save PNG: {WEIGHTS}")).to_be_disabled()
+
+
+def assert_shows(visitor, server, text, layer=0, head=0):
+    """The text, the large map, the arithmetic, the ranking and the small map all have this server's numbers."""
+    [result] = encode(server.client, text=text, output_attentions=True)
+    weights = result["attentions"][layer, head]
+    expect(visitor.results).to_have_css("opacity", "1")
+    expect(visitor.button(f"Save SVG: {WEIGHTS}")).to_be_enabled()
+    expect(visitor.alert).to_have_count(0)
+    np.testing.assert_allclose(visitor.shading(), weights[0], atol=1e-4)
+    shown = [visitor.value(WEIGHTS), visitor.arithmetic()["Weight"], visitor.ranking()[layer, head]]
+    np.testing.assert_allclose(shown, weights[0].max(), atol=1e-4)
+    assert looks_like(darkness(visitor.button(f"Layer {layer}, head {head}")), weights)
+
+
+@contextmanager
+def restarted(server, bundle):
+    server.process.terminate()
+    server.process.wait()
+    with live(bundle, "--port", urlsplit(server.url).port) as successor:
+        yield successor
+
+
+def test_old_results_are_dimmed_and_a_long_wait_is_said(visitor, t5):
+    waiting = visitor.page.get_by_text("Still waiting for the server")
+    visitor.open(t5, text=TEXT)
+    release = visitor.hold()
+    visitor.field("Text").fill(SHORT)
+
+    assert_out_of_date(visitor)
+    expect(visitor.page.locator(".curl")).to_contain_text(SHORT)
+    expect(waiting).to_be_in_viewport()
+
+    release()
+    expect(waiting).to_be_hidden()
+    assert_shows(visitor, t5, SHORT)
+
+
+def test_a_slow_reply_never_replaces_a_newer_one(visitor, t5):
+    [result] = encode(t5.client, text=TEXT, output_attentions=True, layers=[2], heads=[2])
+    visitor.open(t5, text=TEXT)
+    visitor.page.route("**/encode", lambda route: None, times=1)  # never answered
+
+    with visitor.page.expect_request("**/encode"):
+        visitor.button("Layer 1, head 1").click()
+    with visitor.page.expect_event("requestfailed") as dropped:
+        visitor.press("Layer 2, head 2")
+
+    assert dropped.value.post_data_json["layers"] == [1]
+    np.testing.assert_allclose(visitor.shading(), result["attentions"][0, 0, 0], atol=1e-4)
+
+
+def overloaded(route):
+    route.fulfill(status=429, json={"error": {"code": "overloaded", "message": "Raise --max-queue-tokens."}})
+
+
+def bad_gateway(route):
+    route.fulfill(status=502, content_type="text/html", body="<h1>Bad Gateway</h1>")
+
+
+def cut_off(route):
+    response = route.fetch()
+    route.fulfill(response=response, body=response.body()[:-100])
+
+
+def reset(route):
+    route.abort("connectionreset")
+
+
+@pytest.mark.parametrize(
+    ("fail", "message"),
+    [
+        (overloaded, "The server is busy. Try again in a moment."),
+        (bad_gateway, "The server could not be reached (status 502)."),
+        (cut_off, "The reply was cut off."),
+        (reset, "The server does not answer. Is it still running?"),
+    ],
+)
+def test_a_failed_request_gets_a_plain_message_and_retry(visitor, t5, fail, message):
+    visitor.refusals = [429, 502, "ERR_CONNECTION_RESET"]
+    visitor.open(t5, text=TEXT)
+    visitor.page.route("**/encode", fail, times=1)
+    visitor.type("Text", SHORT)
+
+    expect(visitor.alert).to_have_text(message)
+    expect(visitor.figure(WEIGHTS)).to_be_visible()
+    assert_out_of_date(visitor)
+
+    visitor.press("Retry")
+    assert_shows(visitor, t5, SHORT)
+
+
+@pytest.mark.parametrize("part", ["/info", "/bias", '"dtype"', '"query_positions"'])
+def test_retry_mends_any_other_part_that_failed(visitor, t5, part):
+    """The parts: the model's description, its buckets, the small maps, and the ranking."""
+
+    def fail_that_part(route):
+        if part in route.request.url + (route.request.post_data or ""):
+            bad_gateway(route)
+        else:
+            route.continue_()
+
+    visitor.refusals = [502]
+    visitor.page.route(lambda url: "/static/" not in url, fail_that_part)
+    visitor.open(t5, text=SHORT)
+    expect(visitor.alert).to_be_visible()
+
+    visitor.page.unroute_all()
+    visitor.press("Retry")
+    assert_shows(visitor, t5, SHORT)
+
+
+def test_another_precision_under_an_open_page_starts_afresh(visitor, bundle_of, tiny_checkpoint, tiny_bundle):
+    int8 = bundle_of(tiny_checkpoint, precision="int8")
+    with live(tiny_bundle) as first:
+        visitor.open(first, text=SHORT)
+        before = visitor.ranking()
+        with restarted(first, int8) as second:
+            visitor.press("Layer 1, head 2")
+
+            expect(visitor.page.locator("#model")).to_contain_text("int8")
+            expect(visitor.notes).to_contain_text("The server's model has changed.")
+            [result] = encode(second.client, text=SHORT, output_attentions=True)
+            key = int(visitor.readout(WEIGHTS).inner_text().rsplit("(")[-1].split(")")[0])
+            assert visitor.ranking() == pytest.approx(dict(np.ndenumerate(result["attentions"][..., 0, key])), abs=1e-4)
+            assert visitor.ranking() != before
+
+
+def test_another_model_is_noticed_when_the_window_gets_the_focus(visitor, tiny_bundle):
+    with live(tiny_bundle) as first:
+        visitor.open(first, view="bias", text=SHORT)
+        with restarted(first, FORMAT_1 / "marian") as second:
+            visitor.page.evaluate("dispatchEvent(new Event('focus'))")
+
+            expect(visitor.notes).to_contain_text("The server's model has changed.")
+            expect(visitor.notes).to_contain_text("There is no view “bias” here.")
+            visitor.settle()
+            assert_shows(visitor, second, SHORT)
+
+
+def test_an_old_bundle_names_the_control_that_it_cannot_follow(visitor):
+    visitor.refusals = [422]
+    with live(FORMAT_1 / "t5") as server:
+        visitor.open(server, text=SHORT)
+        visitor.type("Bias scale", 0)
+        expect(visitor.alert).to_contain_text("Export the model again, or set “Bias scale” back to 1.")
+        visitor.press("Reset")
+        assert_shows(visitor, server, SHORT)
+
+        visitor.open(server, view="mask", text=SHORT, cross_off="0.0", max_new_tokens=2)
+        expect(visitor.alert).to_contain_text("Export the model again, or press “Switch all on”.")
+        visitor.press("Switch all on")
+        expect(visitor.page.get_by_text("The prediction stays the same.")).to_be_visible()
+
+
+def test_the_advice_on_a_long_text_names_the_pages_own_control(visitor, locked):
+    visitor.refusals = [422]
+    visitor.open(locked, text=SHORT)
+    visitor.unlock()
+    visitor.type("Text", prose(200))
+
+    advice = "The text is over the server's limit of 64 tokens. Shorten it, or tick “Cut at the length limit”."
+    expect(visitor.alert).to_have_text(advice)
+    assert_out_of_date(visitor)
+
+    # The small maps are now over the limit on a reply, and have to come in parts.
+    visitor.field("Cut at the length limit").check()
+    expect(visitor.page.get_by_role("heading", name="64 tokens, cut at the length limit")).to_be_visible()
+    visitor.await_overview()
+    expect(visitor.alert).to_have_count(0)
+
+
+def test_the_key_is_asked_for_and_kept_out_of_links_and_commands(visitor, locked):
+    visitor.open(locked, text=SHORT)
+    expect(visitor.field("API key")).to_be_focused()
+    visitor.unlock("wrong")
+    expect(visitor.alert).to_have_text("The server did not accept this API key.")
+
+    visitor.unlock()
+    visitor.press("Layer 1, head 2")
+    assert KEY not in visitor.page.url + visitor.page.content()
+    assert visitor.run_curl(T5SERVE_API_KEY=KEY)["results"][0]["tokens"] == visitor.tokens().all_text_contents()
+
+    visitor.page.reload()
+    expect(visitor.figure(WEIGHTS)).to_be_visible()
+    expect(visitor.field("API key")).to_be_hidden()
+
+
+def test_the_key_prompt_leaves_the_focus_with_someone_who_is_typing(visitor, t5):
+    visitor.refusals = [401]
+    visitor.open(t5, text="")
+    visitor.page.route("**/encode", lambda route: route.fulfill(status=401, json={}))
+    visitor.field("Text").press_sequentially("the ")
+    expect(visitor.field("API key")).to_be_visible()
+    visitor.page.keyboard.type("cat")
+
+    expect(visitor.field("Text")).to_have_value("the cat")
+    expect(visitor.field("API key")).to_have_value("")
