@@ -88,7 +88,7 @@ def test_the_maps_follow_the_bias_slider(visitor, t5, expected, factor):
     assert_ranked(visitor, scaled["attentions"][:, :, 6, 5])
     assert looks_like(darkness(visitor.button("Layer 0, head 0")), scaled["attentions"][0, 0])
     arithmetic = visitor.arithmetic()
-    assert arithmetic["Bias"] == pytest.approx(factor * expected["position_bias"][1, 7, 6, 5], abs=1e-3)
+    assert arithmetic["Bias"] == pytest.approx(factor * expected["position_bias"][0, 7, 6, 5], abs=1e-3)
     assert arithmetic["Weight"] == pytest.approx(scaled["attentions"][1, 7, 6, 5], abs=1e-4)
 
     visitor.press("Reset")
