@@ -16,6 +16,7 @@ from t5serve_export.verify.streamed_model import load_streamed
 # transformers keeps the attention weights of every layer, so a large model is checked on a shorter text.
 MAX_ATTENTION_VALUES = 50_000_000
 MAX_LENGTH = 800
+MAX_SHORT_LENGTH = 48
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def run_reference(checkpoint: Checkpoint, tokenizer: Any) -> Reference:
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     prompt = PROMPT if checkpoint.sentence else ""
     max_length = check_length(checkpoint.architecture)
-    short = _encode(checkpoint, encoder, tokenizer, prompt, SHORT_TEXTS, max_length // 2)
+    short = _encode(checkpoint, encoder, tokenizer, prompt, SHORT_TEXTS, min(max_length, MAX_SHORT_LENGTH))
     long = _encode(checkpoint, encoder, tokenizer, prompt, [LONG_TEXT], max_length)
     scored = _score_target(checkpoint, tokenizer) if checkpoint.decoding else None
     logits = _score_pairs(checkpoint, tokenizer) if checkpoint.classifier else None

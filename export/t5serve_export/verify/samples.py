@@ -8,7 +8,7 @@ PROSE = (
     "the new mine opened. Proteins fold within microseconds, although predicting their shape took decades. "
     "Der Zug nach Basel fährt heute von Gleis neun. Please return the signed form (both pages) by Friday! "
 )
-SHORT_TEXTS = ["", "Is  the\tbridge open?", PROSE[:200], PROSE[-120:] + "Café ﬁn, 世界."]
+SHORT_TEXTS = ["", "Is  the\tbridge open?", PROSE[:200], "Café ﬁn, 世界. " + PROSE[-60:]]
 LONG_TEXT = PROSE * 5  # it reaches the last bucket, and takes several tiles
 PROMPT = "Represent the text: "  # for a sentence model, which may leave a prompt out of its pooling
 QUERY, DOCUMENTS = "Who sold honey?", [PROSE[:100], PROSE[200:300]]  # for a cross-encoder

@@ -20,6 +20,11 @@ log = logging.getLogger("t5serve")
 
 # Raise this when the exporter reads some checkpoint differently, so that cached bundles are made again.
 EXPORTER_REVISION = 2
+EXPORTER_ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Otherwise glibc keeps freed tensors of up to 32 MB in its heap, which then grows with every layer.
+    "MALLOC_MMAP_THRESHOLD_": str(2**20),
+}
 
 CHECKPOINT_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".spm", ".txt"}
 # A checkpoint's files other than its weights.
@@ -58,7 +63,7 @@ def export(job: ExportJob) -> None:
         )
 
     command = [sys.executable, "-P", "-m", "t5serve_export", job.model_dump_json()]
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | EXPORTER_ENVIRONMENT
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
             output, _ = process.communicate()
