@@ -123,7 +123,7 @@ async def mixed(server: Server, manifest: Manifest, corpus: Corpus, seconds: flo
     batch_seconds = await idle_seconds(pool, batch)
     small_seconds = await idle_seconds(pool, small)
     print(f"Idle: a small request {1000 * small_seconds:.1f} ms, a full batch {1000 * batch_seconds:.0f} ms.")
-    print("| Beside | Small p99, ms | In batches | /health p99, ms | Peak, MB | The sum, MB | Its replies | Bounds |")
+    print("| Beside | Small p99, ms | In batches | /health p99, ms | Peak, MB | Sum, MB | Replies so far | Bounds |")
 
     all_held = True
     body_bytes = 0

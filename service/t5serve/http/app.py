@@ -22,7 +22,7 @@ from t5serve.http.routes.tei import add_tei_routes
 
 
 class DirectRoute(APIRoute):
-    """A handler that takes only the request is called directly. FastAPI's work on arguments adds 3% to a query."""
+    """A handler that takes only the request is called directly. FastAPI's work on arguments adds 2% to a query."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         if iscoroutinefunction(self.endpoint) and list(signature(self.endpoint).parameters) == ["request"]:
