@@ -10,6 +10,7 @@ import click
 
 from t5serve.bundle import cache
 from t5serve.bundle.source import ExportJob, Source
+from t5serve.check.command import check
 from t5serve.errors import SetupError
 from t5serve.files.command import encode
 from t5serve.flags import flags, parse
@@ -54,6 +55,7 @@ def export(output: Path | None, **values: Any) -> None:
         cache.export(ExportJob(source=settings.part(Source), output=output.expanduser(), replace=True))
 
 
+commands.add_command(check)
 commands.add_command(encode)
 
 

@@ -140,6 +140,10 @@ size_t cudnnGetVersion(void) { return CUDNN_VERSION; }
 
 int cuDeviceGet(int *device, int index) { *device = index; return cudaSetDevice(index); }
 int cuDeviceGetCount(int *count) { return cudaGetDeviceCount(count); }
+int cuInit(unsigned flags) { return SUCCESS; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { return SUCCESS; }
+int cuCtxPushCurrent_v2(void *context) { return SUCCESS; }
+int cuCtxPopCurrent_v2(void **context) { return SUCCESS; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "%s", gpu->name); return SUCCESS; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = gpu->memory; return SUCCESS; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {

@@ -1,64 +1,150 @@
 """An NVIDIA GPU. The model runs there whole, or is refused: onnxruntime alone would fall back without failing."""
 
-import ctypes
-import sys
+import logging
 
 import onnxruntime
 
-from t5serve.bundle.manifest import Manifest, Precision
-from t5serve.errors import SetupError
+from t5serve.bundle.manifest import Architecture, Manifest, Precision
 from t5serve.runtime.cpu import usable_cpus
 from t5serve.runtime.device import Device, Tuning
+from t5serve.runtime.gpu import Gpu, NoCuda
 from t5serve.runtime.layout import Tiling
 from t5serve.runtime.options import DeviceOptions
+
+log = logging.getLogger("t5serve")
 
 PROVIDER = "CUDAExecutionProvider"
 # The fused attention kernel takes a bias only at a multiple of 8 keys.
 TILING = Tiling(max_untiled=1024, tile_size=512, key_multiple=8)
-BATCH_TOKENS = 16384
+# Each batch has a stream of its own, so the GPU runs one while the host finishes the last and prepares the next.
+NUM_BULK_BATCHES = 2
+MOST_BATCH_TOKENS = 16384
+FEWEST_BATCH_TOKENS = 512
+VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
+# The bits of `sdpa_kernel`. Left to itself an H100 takes cuDNN, which builds a plan for each new shape.
+FUSED_ATTENTION = 2
+UNFUSED_ATTENTION = 16
 
-class NoCuda(SetupError):
-    """Its message says why, in the middle of a sentence."""
+WARNING, ERROR = 2, 3  # onnxruntime's levels of logging; the first is its default
 
 
 class Cuda(Device):
     provider = PROVIDER
+    copies_weights = True
 
     def __init__(self, manifest: Manifest, options: DeviceOptions) -> None:
-        check_cuda(manifest.precision)
-        index = int(options.device.partition(":")[2] or 0)
-        self.place = ("cuda", index)
-        self.arena = f"gpu:{index}"
+        self._gpu = find_gpu(options.device, manifest.precision)
+        self._is_format_1 = manifest.format_version == 1
+        self._has_bf16 = self._gpu.capability >= (8, 0)
+        if self._is_format_1 and manifest.precision == "bf16" and not self._has_bf16:
+            raise NoCuda(f"the {self._gpu.name} has no bf16 arithmetic. Export with --precision fp16.")
+        self.place = ("cuda", self._gpu.index)
+        self.arena = f"gpu:{self._gpu.index}"
         self.threads = options.threads or usable_cpus()
-        self.tuning = Tuning(options.max_batch_tokens or BATCH_TOKENS, 1, TILING)
+
+        spare_bytes = self._memory_beside_weights(manifest)
+        value_bytes = VALUE_BYTES[self.arithmetic(manifest.precision)]
+        tokens = options.max_batch_tokens or batch_tokens(manifest.architecture, value_bytes, spare_bytes)
+        self.tuning = Tuning(tokens, NUM_BULK_BATCHES, TILING)
+        self._announce(manifest.precision)
         onnxruntime.preload_dlls()
 
     def arithmetic(self, precision: Precision) -> Precision:
+        if precision == "bf16" and not self._has_bf16:
+            return "fp32"
         return precision
 
     def load(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+        return self._load(model, options, FUSED_ATTENTION | UNFUSED_ATTENTION)
+
+    def load_decoder(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+        if self._is_format_1:  # its lengths are not aligned, and the fused kernel fails on some pairs of them
+            return self._load(model, options, UNFUSED_ATTENTION)
+        return self.load(model, options)
+
+    def _load(self, model: bytes, options: onnxruntime.SessionOptions, attention: int) -> onnxruntime.InferenceSession:
+        # Weights in the arena would make it round up to a power of two, and keep it from shrinking.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # TF32, the default, keeps 10 bits of a float32's 23.
-        providers = [(PROVIDER, {"device_id": self.place[1], "use_tf32": 0})]
+        providers = [(PROVIDER, {"device_id": self._gpu.index, "use_tf32": 0, "sdpa_kernel": attention})]
+        # Each ScatterND warns the whole process's logger against duplicate rows, which a KV cache never has.
+        onnxruntime.set_default_logger_severity(ERROR)
         try:
             # Without enable_fallback=False, a failed run would move the session to the CPU for good.
             session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
         except Exception as error:
             raise NoCuda(f"CUDA did not start: {error}") from None
+        finally:
+            onnxruntime.set_default_logger_severity(WARNING)
         if session.get_providers()[0] != PROVIDER:
             raise NoCuda("CUDA did not start: check the GPU, its driver, and the CUDA and cuDNN libraries.")
         return session
 
+    def _memory_beside_weights(self, manifest: Manifest) -> int:
+        arithmetic = self.arithmetic(manifest.precision)
+        weight_bytes = _num_weights(manifest.architecture, is_decoder=False) * VALUE_BYTES[arithmetic]
+        if decoding := manifest.decoding:
+            value_bytes = VALUE_BYTES[self.arithmetic(decoding.precision)]
+            weight_bytes += _num_weights(decoding.architecture, is_decoder=True) * value_bytes
+        free_bytes = self._gpu.free_memory()
+        if weight_bytes < free_bytes:
+            return free_bytes - weight_bytes
+        cause = (
+            f"the weights take {weight_bytes / 2**30:.1f} GiB in {arithmetic}, "
+            f"and the {self._gpu.name} has {free_bytes / 2**30:.1f} GiB free."
+        )
+        if arithmetic == "fp32":
+            cause += f" --precision {self._best_16_bits} halves them."
+        raise NoCuda(cause)
 
-def check_cuda(precision: Precision) -> None:
+    @property
+    def _best_16_bits(self) -> Precision:
+        return "bf16" if self._has_bf16 else "fp16"
+
+    def _announce(self, precision: Precision) -> None:
+        log.info("Device: cuda, the %s, with batches of up to %d tokens.", self._gpu.name, self.tuning.max_batch_tokens)
+        if self.arithmetic(precision) == "fp32":
+            log.info("It computes in fp32. --precision %s uses its tensor cores.", self._best_16_bits)
+
+
+def find_gpu(device: str, precision: Precision) -> Gpu:
     """Refuse what cannot work, as far as that shows without a model."""
     if precision == "int8":
         raise NoCuda("int8 runs only on a CPU. For a GPU, export with --precision bf16.")
     if PROVIDER not in onnxruntime.get_available_providers():
         raise NoCuda("this onnxruntime has no CUDA provider. For a GPU, replace it with onnxruntime-gpu[cuda,cudnn].")
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:  # onnxruntime would blame CUDA and cuDNN
+    gpu = Gpu(int(device.partition(":")[2] or 0))
+    major, minor = gpu.capability
+    if gpu.capability != (7, 5) and major not in (8, 9, 12):  # the model would load, and its first run would fail
         raise NoCuda(
-            "there is no NVIDIA driver here. Install one, and start a container with a GPU (--gpus)."
-        ) from None
+            f"onnxruntime has no kernels for the {gpu.name}, whose compute capability is {major}.{minor}. "
+            "It has them for 7.5, 8.x, 9.0 and 12.x, such as a T4, an A100, an L4 or an H100."
+        )
+    return gpu
+
+
+def batch_tokens(arch: Architecture, value_bytes: int, spare_bytes: int) -> int:
+    """The largest power of two at which all the batches that run at once fit."""
+    # One more batch stands for the lane of small requests and the KV cache. The arena grows by doubling.
+    batch_bytes = spare_bytes / (NUM_BULK_BATCHES + 1) / 2
+    tokens = MOST_BATCH_TOKENS
+    while tokens > FEWEST_BATCH_TOKENS and tokens * bytes_per_token(arch, value_bytes) > batch_bytes:
+        tokens //= 2
+    return tokens
+
+
+def bytes_per_token(arch: Architecture, value_bytes: int) -> int:
+    """What a layer holds at its peak. The layers take turns in the same memory."""
+    residual_stream = 4 * arch.d_model * 4  # in float32: itself, its norm, an update and their sum
+    attention = 8 * arch.attention_width  # queries, keys, values and the result, each packed and padded
+    feed_forward = 3 * arch.d_ff
+    return residual_stream + max(attention, feed_forward) * value_bytes
+
+
+def _num_weights(arch: Architecture, is_decoder: bool) -> int:
+    num_projections = 8 if is_decoder else 4
+    num_feed_forward_matrices = 3 if arch.gated else 2
+    num_vocabularies = 2 if is_decoder else 1  # the embedding, and a decoder's head
+    layer_width = num_projections * arch.attention_width + num_feed_forward_matrices * arch.d_ff
+    return arch.d_model * (arch.num_layers * layer_width + num_vocabularies * arch.vocab_size)

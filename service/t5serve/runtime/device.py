@@ -34,6 +34,7 @@ class Device(ABC):
     threads: int
     tuning: Tuning
     kernels: Kernels | None = None
+    copies_weights = False  # into memory of its own, so that the host need not keep them
 
     @abstractmethod
     def arithmetic(self, precision: Precision) -> Precision:
@@ -41,3 +42,6 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession: ...
+
+    def load_decoder(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+        return self.load(model, options)

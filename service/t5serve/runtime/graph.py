@@ -1,12 +1,13 @@
 """One graph, loaded into onnxruntime."""
 
+import contextlib
 import mmap
 from collections.abc import Mapping
 
 import onnxruntime
 from onnxruntime import OrtValue
 
-from t5serve.bundle.folder import Bundle, StackFiles
+from t5serve.bundle.folder import DECODER, Bundle, StackFiles
 from t5serve.bundle.manifest import Precision
 from t5serve.runtime.device import Device
 from t5serve.runtime.interface import Arrays
@@ -25,9 +26,20 @@ class Graph:
         is_half = self._arithmetic != "fp32" and bundle.manifest.format_version > 1
         model = bundle.read(files.half_graph if is_half else files.graph)
         self._weights = bundle.read_weights(files.weights)  # onnxruntime reads them where they lie
-        self._session = device.load(model, _session_options(device, files.weights, self._weights))
-        self._shrinking = onnxruntime.RunOptions()
-        self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", device.arena)
+        load = device.load_decoder if files == DECODER else device.load
+        self._session = load(model, _session_options(device, files.weights, self._weights))
+        if device.copies_weights:
+            self._weights.close()
+        self._shrinking = _shrinking_options(device)
+
+    def shrink(self) -> None:
+        """Give back the memory that no run is using. onnxruntime does that only after a run, so one is cut short."""
+        options = _shrinking_options(self._device)
+        options.terminate = True
+        binding = self._session.io_binding()
+        binding.bind_output(self._session.get_outputs()[0].name)
+        with contextlib.suppress(RuntimeError):
+            self._session.run_with_iobinding(binding, options)
 
     def allocate(self, num_rows: int, width: int) -> OrtValue:
         """A cache on the device, with nothing written to it."""
@@ -53,6 +65,12 @@ class Graph:
         self._session.run_with_iobinding(binding, options)
         results = binding.get_outputs_as_ortvaluevector()
         return {name: results[index].numpy() for index, name in enumerate(outputs)}
+
+
+def _shrinking_options(device: Device) -> onnxruntime.RunOptions:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", device.arena)
+    return options
 
 
 def _session_options(device: Device, weights_name: str, weights: mmap.mmap) -> onnxruntime.SessionOptions:

@@ -1,14 +1,18 @@
 """Check a device against the reference vectors in a bundle's manifest."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from t5serve.bundle.manifest import Probe
 from t5serve.errors import SetupError
 from t5serve.runtime.interface import EncoderInput
-from t5serve.runtime.session import Session
+
+if TYPE_CHECKING:
+    from t5serve.runtime.session import Session
 
 
-def probe_error(session: Session, probe: Probe) -> float:
+def probe_error(session: "Session", probe: Probe) -> float:
     """The largest distance of a mean encoding from its reference, as a share of the reference's length."""
     texts = []
     for ids in probe.input_ids:
@@ -18,7 +22,7 @@ def probe_error(session: Session, probe: Probe) -> float:
     return float((distances / np.linalg.norm(probe.means, axis=1)).max())
 
 
-def check_probe(session: Session, probe: Probe) -> None:
+def check_probe(session: "Session", probe: Probe) -> None:
     """As the first run, this also warms the session."""
     try:
         error = probe_error(session, probe)

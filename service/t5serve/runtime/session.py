@@ -1,7 +1,8 @@
 """A bundle's encoder and decoder, loaded on the device that was asked for."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import safetensors.numpy
@@ -10,15 +11,18 @@ from t5serve.bundle.folder import BIAS, DECODER, ENCODER, Bundle
 from t5serve.bundle.manifest import Architecture, Precision
 from t5serve.errors import SetupError
 from t5serve.runtime.cpu import Cpu
-from t5serve.runtime.cuda import Cuda, NoCuda, check_cuda
+from t5serve.runtime.cuda import Cuda, find_gpu
 from t5serve.runtime.decoder import DecoderGraph
 from t5serve.runtime.device import Device, Tuning
 from t5serve.runtime.encoder import EncoderGraph
 from t5serve.runtime.format1 import Format1Decoder, Format1Encoder
+from t5serve.runtime.gpu import NoCuda
 from t5serve.runtime.graph import Graph
 from t5serve.runtime.interface import DecoderRunner, EncoderRunner
 from t5serve.runtime.layout import AttentionBias
 from t5serve.runtime.options import DeviceOptions
+from t5serve.runtime.probe import check_probe
+from t5serve.runtime.recovery import Recovery, WatchedDecoder, WatchedEncoder
 
 log = logging.getLogger("t5serve")
 
@@ -37,7 +41,7 @@ def check_device(device: str, precision: Precision) -> None:
     """Refuse a device that cannot work, before an export that may take minutes."""
     if device.startswith("cuda"):
         try:
-            check_cuda(precision)
+            find_gpu(device, precision)
         except NoCuda as obstacle:
             raise _refusal(device, obstacle) from None
 
@@ -45,42 +49,48 @@ def check_device(device: str, precision: Precision) -> None:
 def open_session(bundle: Bundle, options: DeviceOptions) -> Session:
     if options.device != "cpu":
         try:
-            session = load_on(Cuda(bundle.manifest, options), bundle)
+            return load_on(Cuda(bundle.manifest, options), bundle)
         except NoCuda as obstacle:
             if options.device != "auto":
                 raise _refusal(options.device, obstacle) from None
             log.info("Device: cpu, because %s", obstacle)
-        else:
-            log.info("Device: cuda, which onnxruntime could start.")
-            return session
     return load_on(Cpu(bundle.manifest, options), bundle)
 
 
 def load_on(device: Device, bundle: Bundle) -> Session:
+    manifest = bundle.manifest
+    graphs = [Graph(bundle, ENCODER, manifest.precision, device)]
+    encoder = _encoder_on(graphs[0], bundle, device.tuning)
+    decoder = None
+    if manifest.decoding:
+        graphs.append(Graph(bundle, DECODER, manifest.decoding.precision, device))
+        decoder = _decoder_on(graphs[1], bundle, manifest.decoding.architecture, device.tuning)
     kernels = device.kernels.instruction_set if device.kernels else "stock"
-    encoder = _load_encoder(device, bundle)
-    return Session(encoder, _load_decoder(device, bundle), device.tuning, device.provider, kernels, device.threads)
+    session = Session(encoder, decoder, device.tuning, device.provider, kernels, device.threads)
+    if isinstance(device, Cuda) and manifest.probe:
+        return _watched(session, Recovery(graphs, partial(check_probe, session, manifest.probe)))
+    return session
 
 
-def _load_encoder(device: Device, bundle: Bundle) -> EncoderRunner:
+def _encoder_on(graph: Graph, bundle: Bundle, tuning: Tuning) -> EncoderRunner:
     arch = bundle.manifest.architecture
-    tiling = device.tuning.tiling
-    graph = Graph(bundle, ENCODER, bundle.manifest.precision, device)
     if bundle.manifest.format_version == 1:
-        assert tiling is not None
-        return Format1Encoder(graph, arch, tiling)
-    return EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), tiling)
+        assert tuning.tiling is not None
+        return Format1Encoder(graph, arch, tuning.tiling)
+    return EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), tuning.tiling)
 
 
-def _load_decoder(device: Device, bundle: Bundle) -> DecoderRunner | None:
-    decoding = bundle.manifest.decoding
-    if decoding is None:
-        return None
-    arch = decoding.architecture
-    graph = Graph(bundle, DECODER, decoding.precision, device)
+def _decoder_on(graph: Graph, bundle: Bundle, arch: Architecture, tuning: Tuning) -> DecoderRunner:
     if bundle.manifest.format_version == 1:
         return Format1Decoder(graph, arch)
-    return DecoderGraph(graph, arch, read_bias(bundle, "decoder", arch), device.tuning.tiling)
+    return DecoderGraph(graph, arch, read_bias(bundle, "decoder", arch), tuning.tiling)
+
+
+def _watched(session: Session, recovery: Recovery) -> Session:
+    watched = replace(session, encoder=WatchedEncoder(session.encoder, recovery))
+    if session.decoder:
+        watched.decoder = WatchedDecoder(session.decoder, recovery)
+    return watched
 
 
 def read_bias(bundle: Bundle, stack: str, arch: Architecture) -> AttentionBias:

@@ -1,0 +1,1 @@
+"""`t5serve check`: prove that a host gives the right numbers, with no torch."""

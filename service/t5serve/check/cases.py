@@ -1,0 +1,102 @@
+"""What is run on both devices. Each case gives tensors with a row for each token, or for each text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from t5serve.bundle.folder import Bundle
+from t5serve.engine.text.tokenizer import Tokenizer
+from t5serve.runtime.interface import ENCODER_TAPS, DecoderInput, EncoderInput, Floats, Integers
+from t5serve.runtime.session import Session
+
+TEXT = (
+    "The lighthouse was built in 1874, after three ships had run aground on the reef in a single winter. Its keeper "
+    "rowed to the village once a week for bread, lamp oil and letters. Today the lamp is electric."
+)
+# On both sides of the multiples that kernels align to. The last is long enough to be cut into tiles.
+LENGTHS = (2, 7, 8, 9, 31, 33, 130, 1030)
+
+Case = Callable[[Session], list[Floats]]
+
+
+class Cases:
+    def __init__(self, bundle: Bundle) -> None:
+        self._manifest = bundle.manifest
+        self._arch = bundle.manifest.architecture
+        self._ids = _token_ids(Tokenizer(bundle))
+        self.by_name: dict[str, Case] = {
+            "lengths": self._lengths,
+            "batches": self._batches,
+            "padding": self._padding,
+            "internals": self._internals,
+        }
+        if bundle.manifest.decoding:
+            self._target_ids = _token_ids(Tokenizer(bundle, target=True))
+            self.by_name["decoder"] = self._decoder
+
+    def text(self, length: int) -> EncoderInput:
+        """The sample, repeated or cut, with its own last token."""
+        length = min(length, self._arch.max_length or length)
+        ids = np.append(np.resize(self._ids[:-1], length - 1), self._ids[-1])
+        return EncoderInput(ids, length, mean_rows=slice(0, length))
+
+    def _lengths(self, session: Session) -> list[Floats]:
+        tensors = []
+        for length in LENGTHS:
+            tensors += _encode(session, [self.text(length)])
+        return tensors
+
+    def _batches(self, session: Session) -> list[Floats]:
+        return _encode(session, [self.text(length) for length in (40, 3, 64, 17, 17)])
+
+    def _padding(self, session: Session) -> list[Floats]:
+        texts = []
+        for length in (5, 16, 29):
+            text = self.text(length)
+            ids = np.pad(text.ids, (0, 37 - length), constant_values=self._manifest.tokenization.pad_id)
+            texts.append(replace(text, ids=ids))
+        return _encode(session, texts)
+
+    def _internals(self, session: Session) -> list[Floats]:
+        """Attention weights are made on the host, from the queries and keys."""
+        taps = ["encoding"]
+        for layer in {0, self._arch.num_layers - 1}:
+            taps += [f"{kind}.{layer}" for kind in ENCODER_TAPS]
+        head_mask = np.ones((self._arch.num_layers, self._arch.num_heads), np.float32)
+        head_mask[:, 0] = 0.5
+        return _encode(session, [self.text(11), replace(self.text(26), taps=taps, head_mask=head_mask)])
+
+    def _decoder(self, session: Session) -> list[Floats]:
+        """Two sequences at different positions: many tokens each, and then one at a time from the KV cache."""
+        assert session.decoder is not None and self._manifest.decoding is not None
+        ids = np.append(self._manifest.decoding.start_id, np.resize(self._target_ids, 20))
+        encodings = [output["encoding"] for output in session.encoder.run([self.text(45), self.text(6)])]
+        caches = [session.decoder.open_cache(len(encoding), len(ids)) for encoding in encodings]
+        positions = [0, 0]
+        tensors = []
+        for counts in ([16, 3], [1, 1], [1, 1]):
+            steps = []
+            for index, count in enumerate(counts):
+                start = positions[index]
+                source = encodings[index] if start == 0 else None
+                next_ids = ids[start + 1 : start + count + 1, None]
+                steps.append(DecoderInput(caches[index], start, ids[start : start + count], source, next_ids, 5))
+                positions[index] += count
+            for output in session.decoder.run(steps):
+                tensors.append(np.hstack([output.scores, output.best_scores]))
+        for cache in caches:
+            cache.release()
+        return tensors
+
+
+def _token_ids(tokenizer: Tokenizer) -> Integers:
+    [encoding] = tokenizer.split([TEXT])
+    return np.asarray(tokenizer.ids_of(encoding), np.int64)
+
+
+def _encode(session: Session, texts: Sequence[EncoderInput]) -> list[Floats]:
+    tensors = []
+    for activations in session.encoder.run(texts):
+        tensors += [np.atleast_2d(activations[name]) for name in sorted(activations)]
+    return tensors

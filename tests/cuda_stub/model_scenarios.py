@@ -1,0 +1,222 @@
+"""What the tests do with a bundle on the stub GPU. This module runs where only the server's packages are installed."""
+
+import logging
+import threading
+from dataclasses import dataclass, field, replace
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import onnxruntime
+
+from t5serve.bundle.folder import Bundle
+from t5serve.check.report import check_host
+from t5serve.engine.engine import Engine
+from t5serve.engine.limits import Limits
+from t5serve.engine.requests import EncodeRequest
+from t5serve.errors import SetupError
+from t5serve.runtime import probe
+from t5serve.runtime.interface import DecoderInput, EncoderInput
+from t5serve.runtime.options import DeviceOptions
+from t5serve.runtime.session import Session, open_session
+from tests.cuda_stub import device
+
+# Around the multiples of 4, 8, 16 and 32 that kernels want, and the lengths at which a tile is added.
+LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 301, 1023, 1024, 1025, 1536, 1537]
+SOURCES_AND_TARGETS = [(1, 1), (7, 8), (8, 7), (9, 16), (16, 17), (33, 32), (64, 31), (301, 16), (1025, 1025)]
+
+
+def on_gpu(folder: Path, **options) -> Session:
+    return open_session(Bundle.open(folder), DeviceOptions(device="cuda", **options))
+
+
+def open_engine(folder: Path, session: Session) -> Engine:
+    with patch("t5serve.engine.info.version", return_value="0"):  # t5serve is on the path here, but not installed
+        return Engine(Bundle.open(folder), session, Limits())
+
+
+def pooled(length: int) -> EncoderInput:
+    return EncoderInput(np.ones(length, np.int64), length, taps=(), mean_rows=slice(0, length))
+
+
+def step(cache, position: int, num_tokens: int, encoding=None) -> DecoderInput:
+    ids = np.ones(num_tokens, np.int64)
+    return DecoderInput(cache, position, ids, encoding, ids[:, None], num_best=5)
+
+
+def recorded(runner, batch) -> device.Record:
+    with device.recording() as record:
+        runner.run(batch)
+    return record
+
+
+def error_of(function, *arguments) -> str | None:
+    try:
+        function(*arguments)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def trusting_the_probe():
+    """The probe still runs, but the stubs' numbers mean nothing."""
+    measure = probe.probe_error
+
+    def no_error(*arguments):
+        with np.errstate(all="ignore"):
+            measure(*arguments)
+        return 0.0
+
+    return patch.object(probe, "probe_error", no_error)
+
+
+@dataclass
+class Sweep:
+    operators_on_cpu: set[str] = field(default_factory=set)
+    encoder: dict[int, device.Record] = field(default_factory=dict)  # by the longest text's length
+    internals: device.Record | None = None
+    # By the lengths of a source and a target: a whole target, and then one more token beside a shorter sequence.
+    scoring: dict[tuple[int, int], device.Record] = field(default_factory=dict)
+    stepping: dict[tuple[int, int], device.Record] = field(default_factory=dict)
+
+
+def sweep_all(folders: dict[str, Path]) -> dict[str, Sweep | str]:
+    """A bundle that fails gives its error."""
+    results = {}
+    for name, folder in folders.items():
+        try:
+            results[name] = sweep(folder)
+        except Exception as error:
+            results[name] = repr(error)
+    return results
+
+
+def sweep(folder: Path) -> Sweep:
+    result = Sweep()
+    session = _open_noting_placement(folder, result.operators_on_cpu)
+    arch = Bundle.open(folder).manifest.architecture
+    longest = arch.max_length or max(LENGTHS)
+    for length in LENGTHS:
+        if length <= longest:
+            result.encoder[length] = recorded(session.encoder, [pooled(length), pooled(length // 2 + 1)])
+    head_mask = np.zeros((arch.num_layers, arch.num_heads), np.float32)
+    tapped = EncoderInput(np.ones(21, np.int64), 13, ("encoding", "keys.1"), head_mask=head_mask)
+    result.internals = recorded(session.encoder, [tapped, pooled(9)])
+
+    for source, target in SOURCES_AND_TARGETS if session.decoder else []:
+        if max(source, target + 1) > longest:
+            continue
+        encoding = np.zeros((source, arch.d_model), np.float32)
+        cache = session.decoder.open_cache(source, target + 1)
+        other = session.decoder.open_cache(1, 2)
+        session.decoder.run([step(other, 0, 1, encoding[:1])])
+        result.scoring[source, target] = recorded(session.decoder, [step(cache, 0, target, encoding)])
+        result.stepping[source, target] = recorded(session.decoder, [step(cache, target, 1), step(other, 1, 1)])
+    return result
+
+
+def _open_noting_placement(folder: Path, operators_on_cpu: set[str]) -> Session:
+    load = onnxruntime.InferenceSession
+
+    def load_and_note(model, options, *arguments, **keywords):
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        loaded = load(model, options, *arguments, **keywords)
+        for part in loaded.get_provider_graph_assignment_info():
+            if part.ep_name != "CUDAExecutionProvider":
+                operators_on_cpu.update(node.op_type for node in part.get_nodes())
+        return loaded
+
+    with patch.object(onnxruntime, "InferenceSession", load_and_note):
+        return on_gpu(folder)
+
+
+@dataclass
+class Footprint:
+    weights: int  # bytes on the GPU after the load
+    host_peak: int  # during the load
+    host_after: int
+    batch: device.Record
+
+
+def footprint(folder: Path, num_texts: int, length: int) -> Footprint:
+    before = _resident_bytes("VmRSS")
+    session = on_gpu(folder)
+    host = (_resident_bytes("VmHWM") - before, _resident_bytes("VmRSS") - before)
+    return Footprint(device.allocated(), *host, recorded(session.encoder, [pooled(length)] * num_texts))
+
+
+def _resident_bytes(entry: str) -> int:
+    status = Path("/proc/self/status").read_text().split()
+    return int(status[status.index(f"{entry}:") + 1]) * 1024
+
+
+def opening(folder: Path, device_name: str, free_bytes: int | None) -> str:
+    """The log, and the refusal or the provider."""
+    handler = BufferingHandler(capacity=100)
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    if free_bytes is not None:
+        device.leave_free(free_bytes)
+    try:
+        outcome = open_session(Bundle.open(folder), DeviceOptions(device=device_name)).provider
+    except SetupError as error:
+        outcome = str(error)
+    return "\n".join([*(record.getMessage() for record in handler.buffer), outcome])
+
+
+def running_out_of_memory(folder: Path) -> dict[str, object]:
+    """The encoder's arena holds all the memory, and then the decoder needs some: for its cache, and for a run."""
+    session = on_gpu(folder)
+    encoding = np.zeros((1000, 96), np.float32)
+    session.encoder.run([pooled(1000)] * 64)
+    device.leave_free(0)
+    cache = session.decoder.open_cache(1000, 1000)
+
+    device.leave_free(2**32)
+    session.encoder.run([pooled(1000)] * 32)
+    held = device.allocated()
+    device.leave_free(0)
+    batch = [step(cache, 0, 1000, encoding)]
+    first = error_of(session.decoder.run, batch)
+    freed = held - device.allocated()
+    return {"first": first, "freed": freed, "second": error_of(session.decoder.run, batch)}
+
+
+def encoding_in_little_memory(folder: Path) -> tuple[int, list[int]]:
+    """How many texts were answered, and the sizes of the batches that were tried."""
+    session = on_gpu(folder)
+    with patch.object(session.encoder, "run", wraps=session.encoder.run) as run:
+        device.leave_free(32 * 2**20)
+        with open_engine(folder, session) as engine:
+            results = list(engine.encode(EncodeRequest(input_ids=[[5] * 200] * 32)).results())
+    return len(results), [len(call.args[0]) for call in run.call_args_list]
+
+
+def failing(folder: Path) -> dict[str, object]:
+    with trusting_the_probe():
+        session = on_gpu(folder)
+        outcomes = {"bad batch": error_of(session.encoder.run, [replace(pooled(4), taps=["no such tap"])])}
+        with open_engine(folder, session) as engine:
+            device.fail_fatally()
+            outcomes["fatal"] = error_of(session.encoder.run, [pooled(4)])
+            outcomes["request"] = error_of(engine.encode(EncodeRequest(text="a cat")).results)
+            outcomes["alive"] = engine.alive
+    return outcomes
+
+
+def checking(folder: Path) -> str | None:
+    return error_of(check_host, Bundle.open(folder), DeviceOptions(device="cuda"))
+
+
+def batches_that_meet(folder: Path) -> str | None:
+    """Neither of two batches runs until the other is ready to."""
+    session = on_gpu(folder, max_batch_tokens=100)
+    run = session.encoder.run
+    both = threading.Barrier(2, timeout=20)
+
+    def run_together(texts):
+        both.wait()
+        return run(texts)
+
+    with patch.object(session.encoder, "run", run_together), open_engine(folder, session) as engine:
+        return error_of(engine.encode(EncodeRequest(input_ids=[[5] * 90] * 2)).results)

@@ -1,0 +1,95 @@
+"""How a GPU is chosen or refused, and what follows when it fails."""
+
+import re
+
+import pytest
+
+from tests.cuda_stub import model_scenarios
+from tests.cuda_stub.bundles import FORMAT_1, T5, write_bundle
+from tests.cuda_stub.process import run_on
+
+pytestmark = pytest.mark.cuda_stub
+
+WITH_TOKENIZER = FORMAT_1["format 1 t5"]
+
+
+@pytest.fixture(scope="module")
+def bundles(tmp_path_factory):
+    folders = {}
+    for precision in ("fp32", "bf16"):
+        folders[precision] = write_bundle(tmp_path_factory.mktemp(precision), T5, precision, decoder=True)
+    return folders
+
+
+def opening(gpu, folder, device="cuda", free_bytes=None):
+    return run_on(gpu, model_scenarios.opening, folder, device, free_bytes)
+
+
+@pytest.mark.parametrize(("gpu", "name"), [("V100", "Tesla V100"), ("B200", "NVIDIA B200")])
+def test_a_gpu_without_kernels_is_refused_by_name(bundles, gpu, name):
+    assert f"asked for, but onnxruntime has no kernels for the {name}" in opening(gpu, bundles["fp32"])
+
+
+def test_auto_takes_the_cpu_and_says_why(bundles):
+    log = opening("V100", bundles["fp32"], "auto")
+
+    assert "Device: cpu, because onnxruntime has no kernels for the Tesla V100" in log
+    assert log.endswith("CPUExecutionProvider")
+
+
+def test_a_missing_gpu_and_a_full_one_are_refused(bundles):
+    assert "no GPU number 1" in opening("T4", bundles["fp32"], "cuda:1")
+    assert "GiB free. --precision bf16 halves them." in opening("A100", bundles["fp32"], free_bytes=2**20)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "precision", "advice"), [("A100", "fp32", ["bf16"]), ("A100", "bf16", []), ("T4", "bf16", ["fp16"])]
+)
+def test_the_log_names_the_precision_for_the_tensor_cores_and_is_otherwise_quiet(
+    bundles, capfd, gpu, precision, advice
+):
+    log = opening(gpu, bundles[precision])
+
+    assert re.findall(r"--precision (\w+) uses its tensor cores", log) == advice
+    assert log.endswith("CUDAExecutionProvider")
+    assert capfd.readouterr().err == ""
+
+
+def test_batches_are_smaller_on_a_gpu_with_little_room(bundles):
+    assert "up to 16384 tokens" in opening("A100", bundles["fp32"])
+    assert "up to 2048 tokens" in opening("A100", bundles["fp32"], free_bytes=100 * 2**20)
+
+
+def test_two_batches_run_at_once():
+    assert run_on("A100", model_scenarios.batches_that_meet, WITH_TOKENIZER) is None
+
+
+def test_a_batch_that_does_not_fit_runs_in_halves():
+    num_results, batch_sizes = run_on("T4", model_scenarios.encoding_in_little_memory, WITH_TOKENIZER)
+
+    assert num_results == 32
+    assert batch_sizes.count(max(batch_sizes) // 2) == 2
+
+
+def test_running_out_of_memory_frees_the_other_graphs_arena(bundles):
+    outcomes = run_on("A100", model_scenarios.running_out_of_memory, bundles["bf16"])
+
+    assert "Failed to allocate memory" in outcomes["first"]
+    assert outcomes["freed"] > 2**25
+    assert outcomes["second"] is None
+
+
+def test_a_fatal_error_stops_the_engine_and_a_bad_batch_does_not():
+    outcomes = run_on("A100", model_scenarios.failing, WITH_TOKENIZER)
+
+    assert re.match("InvalidArgument: .*no such tap", outcomes["bad batch"])
+    assert re.match("DeviceLost: .*illegal memory access", outcomes["fatal"], re.DOTALL)
+    assert "Inference has stopped" in outcomes["request"]
+    assert not outcomes["alive"]
+
+
+def test_the_check_fails_on_a_gpu_that_computes_nothing(capfd):
+    error = run_on("A100", model_scenarios.checking, WITH_TOKENIZER)
+
+    assert "wrong numbers: transformers, lengths, batches, padding, internals, decoder" in error
+    assert "MiB on the GPU" in capfd.readouterr().out

@@ -1,0 +1,108 @@
+"""Every graph, in every precision, on each GPU, at lengths around each alignment. No test here is about numbers."""
+
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.cuda_stub import model_scenarios
+from tests.cuda_stub.bundles import CLASSIC, FORMAT_1, T5, write_bundle
+from tests.cuda_stub.process import run_on
+
+pytestmark = [pytest.mark.cuda_stub, pytest.mark.parametrize("gpu", ["T4", "A100", "H100"])]
+
+FUSED = "attention_kernel_batched"
+NUM_LAYERS = 2  # in all of these bundles
+FAMILIES = {"t5": T5, "classic": CLASSIC}
+FORMAT_2 = [f"{family} {precision}" for family in FAMILIES for precision in ("fp32", "fp16", "bf16")]
+ON_SHAPES = {"Add", "Cast", "Concat", "Div", "Equal", "Gather", "Mul", "Reshape", "Slice", "Squeeze", "Sub"}
+ON_SHAPES |= {"Unsqueeze", "Where"}
+
+in_format_1 = pytest.mark.parametrize("bundle", FORMAT_1)
+in_format_2 = pytest.mark.parametrize("bundle", FORMAT_2)
+
+
+@pytest.fixture(scope="module")
+def sweep_of(tmp_path_factory):
+    folders: dict[str, Path] = dict(FORMAT_1)
+    for name in FORMAT_2:
+        family, precision = name.split()
+        folders[name] = write_bundle(tmp_path_factory.mktemp(family), FAMILIES[family], precision, decoder=True)
+
+    @cache
+    def sweeps_on(gpu):
+        return run_on(gpu, model_scenarios.sweep_all, folders)
+
+    def sweep_of(gpu, bundle):
+        sweep = sweeps_on(gpu)[bundle]
+        assert isinstance(sweep, model_scenarios.Sweep), sweep
+        return sweep
+
+    return sweep_of
+
+
+def num_tiles(length):
+    return 1 if length <= 1024 else -(-length // 512)
+
+
+@pytest.mark.parametrize("bundle", [*FORMAT_1, *FORMAT_2])
+def test_the_encoders_attention_is_fused(sweep_of, gpu, bundle):
+    sweep = sweep_of(gpu, bundle)
+
+    assert len(sweep.encoder) >= 16
+    for length, record in sweep.encoder.items():
+        assert record.launches(FUSED) == NUM_LAYERS * num_tiles(length), length
+    assert sweep.internals.launches(FUSED) == NUM_LAYERS
+
+
+@in_format_2
+def test_the_decoders_attention_is_fused(sweep_of, gpu, bundle):
+    sweep = sweep_of(gpu, bundle)
+
+    for source, target in model_scenarios.SOURCES_AND_TARGETS:
+        assert sweep.scoring[source, target].launches(FUSED) == 2 * NUM_LAYERS * num_tiles(target), (source, target)
+        assert sweep.stepping[source, target].launches(FUSED) == 2 * NUM_LAYERS, (source, target)
+
+
+@in_format_2
+def test_all_runs_on_the_gpu_and_the_host_never_waits(sweep_of, gpu, bundle):
+    sweep = sweep_of(gpu, bundle)
+
+    assert sweep.operators_on_cpu == set()
+    for record in [*sweep.encoder.values(), sweep.internals, *sweep.scoring.values(), *sweep.stepping.values()]:
+        assert record.waits_between_kernels() == []
+
+
+@in_format_2
+def test_only_what_was_asked_for_comes_down(sweep_of, gpu, bundle):
+    sweep = sweep_of(gpu, bundle)
+    arch = FAMILIES[bundle.split()[0]]
+
+    for record in sweep.encoder.values():
+        assert record.size("download") == 2 * arch.d_model * 4
+    assert sweep.internals.size("download") == (21 * (arch.d_model + arch.attention_width) + arch.d_model) * 4
+    bytes_per_token = 4 + 5 * (4 + 8)  # one score, and the five best with their ids
+    for (_, target), record in sweep.scoring.items():
+        assert record.size("download") == target * bytes_per_token
+
+
+@in_format_2
+def test_the_kv_cache_stays_where_it_is(sweep_of, gpu, bundle):
+    step = sweep_of(gpu, bundle).stepping[301, 16]
+    sources_keys = 301 * FAMILIES[bundle.split()[0]].attention_width * 2  # in one layer, in 16 bits
+
+    assert step.size("upload") < sources_keys
+    assert step.size("copy") < sources_keys
+    assert step.peak_allocation() < 2**24
+
+
+@in_format_1
+def test_format_1_leaves_only_arithmetic_on_shapes_to_the_cpu(sweep_of, gpu, bundle):
+    assert {"Sub"} <= sweep_of(gpu, bundle).operators_on_cpu <= ON_SHAPES
+
+
+def test_format_1s_decoder_runs_at_lengths_that_the_fused_kernel_refuses(sweep_of, gpu):
+    record = sweep_of(gpu, "format 1 t5").scoring[301, 16]
+
+    assert record.launches("softmax") > 0
+    assert record.launches(FUSED) == 0

@@ -1,0 +1,181 @@
+"""The 16-bit graphs that a GPU runs, under true rounding. onnxruntime's CPU provider would compute them in float32."""
+
+import numpy as np
+import onnx
+import onnx.inliner
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from transformers import T5ForConditionalGeneration
+
+from t5serve.bundle.folder import DECODER, ENCODER, Bundle
+from t5serve.runtime.cuda import TILING
+from t5serve.runtime.decoder import DecoderGraph
+from t5serve.runtime.encoder import EncoderGraph
+from t5serve.runtime.interface import DecoderInput, EncoderInput
+from t5serve.runtime.packing import cache_input, cache_output
+from t5serve.runtime.session import read_bias
+from t5serve_export.graph import functions
+from t5serve_export.graph.weights import HALF_TYPES, ONNX_TYPES
+from tests.support.checkpoints import FLAN_SMALL, save_t5
+from tests.support.reference import reference, seq2seq_of, tokenizer_of
+
+SOURCE = (
+    "Translate to German: The ferry leaves the harbour at seven, unless the fog is too thick. "
+    "Passengers with bicycles board first, and pay two euros more."
+)
+TARGET = "Die Fähre verlässt den Hafen um sieben Uhr."
+
+
+def wide(array):
+    return torch.from_numpy(array.astype(np.float32))
+
+
+class Gemm(OpRun):
+    """As on a GPU: sums in float32, and one rounding."""
+
+    def _run(self, a, b, c=None, alpha=1.0, beta=1.0, **_):
+        assert a.dtype == b.dtype
+        product = float(alpha) * (wide(a) @ wide(b))
+        if c is not None:
+            product += float(beta) * wide(c)
+        return (product.numpy().astype(a.dtype),)
+
+
+class Gelu(OpRun):
+    def _run(self, x, approximate="none"):
+        return (torch.nn.functional.gelu(wide(x), approximate=approximate).numpy().astype(x.dtype),)
+
+
+class Attention(OpRun):
+    """As the fused kernel: scores in float32, and weights rounded before they meet the values."""
+
+    def _run(self, queries, keys, values, bias, _, __, num_keys, q_num_heads=None, scale=None, **___):
+        assert queries.dtype == keys.dtype == values.dtype == bias.dtype
+        q, k, v = (wide(rows).unflatten(2, (int(q_num_heads), -1)).transpose(1, 2) for rows in (queries, keys, values))
+        scores = float(scale) * q @ k.mT + wide(bias)
+        is_pad = torch.arange(keys.shape[1]) >= torch.from_numpy(num_keys)[:, None, None, None]
+        weights = scores.masked_fill(is_pad, -torch.inf).softmax(dim=3).numpy().astype(queries.dtype)
+        return ((wide(weights) @ v).transpose(1, 2).flatten(2).numpy().astype(queries.dtype),)
+
+
+def evaluator_of(model):
+    return ReferenceEvaluator(onnx.inliner.inline_local_functions(model), new_ops=[Gemm, Gelu, Attention])
+
+
+def onnx_type(precision):
+    return ONNX_TYPES[HALF_TYPES[precision]]
+
+
+class RoundingGraph:
+    """Stands in for the runtime's `Graph`."""
+
+    def __init__(self, model, precision):
+        self._evaluator = evaluator_of(model)
+        self._dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx_type(precision))
+
+    def allocate(self, num_rows, width):
+        return np.full((min(num_rows, 256), width), np.nan, self._dtype)  # a GPU's memory is not cleared either
+
+    def run(self, outputs, inputs, caches=None):
+        caches = caches or {}
+        names = [*outputs, *map(cache_output, caches)]
+        fed = inputs | {cache_input(name): cache for name, cache in caches.items()}
+        with np.errstate(over="ignore", invalid="ignore"):
+            results = dict(zip(names, self._evaluator.run(names, fed), strict=True))
+        for name, cache in caches.items():
+            cache[:] = results[cache_output(name)]
+        return results
+
+
+def encode_source(bundle, model):
+    """Beside a shorter text, so that the batch is padded."""
+    arch = bundle.manifest.architecture
+    graph = RoundingGraph(model, bundle.manifest.precision)
+    encoder = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING)
+    ids = np.array(tokenizer_of(FLAN_SMALL)(SOURCE).input_ids)
+    taps = ["encoding", "queries.7", "keys.7", "hidden_states.7"]
+    outputs = encoder.run([EncoderInput(ids[:9], 9), EncoderInput(ids, len(ids), taps)])
+    return outputs[1], reference(FLAN_SMALL, ids.tolist())
+
+
+def open_flan(bundle_of, precision, files):
+    bundle = Bundle.open(bundle_of(FLAN_SMALL, precision=precision, decoder=True))
+    return bundle, onnx.load(bundle.folder / files.half_graph)
+
+
+@pytest.mark.parametrize(
+    ("precision", "max_error", "min_cosine", "max_moved"),
+    [("fp16", 2e-3, 0.999998, 1e-3), ("bf16", 0.01, 0.9998, 0.01)],
+)
+def test_the_encoder_matches_transformers(bundle_of, precision, max_error, min_cosine, max_moved):
+    ours, theirs = encode_source(*open_flan(bundle_of, precision, ENCODER))
+    queries, keys = (wide(ours[tap]).unflatten(1, (-1, 64)).transpose(0, 1) for tap in ("queries.7", "keys.7"))
+    attention = (queries @ keys.mT + wide(theirs["position_bias"][0])).softmax(dim=2).numpy()
+
+    error = np.abs(ours["encoding"] - theirs["encoding"]).max()
+    cosine = torch.cosine_similarity(wide(ours["encoding"]).double(), wide(theirs["encoding"]).double()).min()
+    moved = np.abs(attention - theirs["attentions"][7]).sum(axis=2).mean() / 2
+    assert error <= max_error
+    assert cosine >= min_cosine
+    assert moved <= max_moved
+    true_peak = np.abs(theirs["hidden_states"][7]).max()
+    assert np.abs(ours["hidden_states.7"]).max() == pytest.approx(true_peak, rel=0.05)
+
+
+def test_without_headroom_fp16_overflows(bundle_of, monkeypatch):
+    bundle, model = open_flan(bundle_of, "fp16", ENCODER)
+    monkeypatch.setattr(functions, "HEADROOM", 1)
+    for function in model.functions:
+        if function.name == "Linear":
+            flags = ("gate", "residual", "shrinks")
+            options = {flag: flag in function.overload.split("_") for flag in flags}
+            activation = "gelu_tanh" if "gelu_tanh" in function.overload else None
+            linear = functions.Linear(activation=activation, fills_panels="fills" in function.overload, **options)
+            function.CopyFrom(linear.define(onnx.TensorProto.FLOAT16))
+
+    ours, _ = encode_source(bundle, model)
+
+    assert not np.isfinite(ours["encoding"]).all()
+
+
+@pytest.mark.parametrize(("precision", "max_error"), [("fp16", 0.01), ("bf16", 0.1)])
+def test_the_decoder_matches_transformers(bundle_of, precision, max_error):
+    bundle, model = open_flan(bundle_of, precision, DECODER)
+    arch = bundle.manifest.decoding.architecture
+    decoder = DecoderGraph(RoundingGraph(model, precision), arch, read_bias(bundle, "decoder", arch), TILING)
+    source, target = (torch.tensor([ids]) for ids in tokenizer_of(FLAN_SMALL)([SOURCE, TARGET]).input_ids)
+    theirs = seq2seq_of(FLAN_SMALL)(source, labels=target)
+    expected = theirs.logits[0].log_softmax(dim=1).gather(1, target.T).numpy()
+    encoding = theirs.encoder_last_hidden_state[0].numpy()
+    ids = target[0].numpy()
+    shifted = np.append(0, ids[:-1])
+
+    cache = decoder.open_cache(len(encoding), len(ids))
+    [most] = decoder.run([DecoderInput(cache, 0, shifted[:-1], encoding, ids[:-1, None])])
+    [last] = decoder.run([DecoderInput(cache, len(ids) - 1, shifted[-1:], None, ids[-1:, None])])
+
+    error = np.abs(np.concatenate([most.scores, last.scores]) - expected).max()
+    assert error <= max_error
+
+
+def test_a_gated_product_beyond_fp16_survives(bundle_of, tmp_path):
+    checkpoint = save_t5(tmp_path, feed_forward_proj="gated-gelu")
+    model = T5ForConditionalGeneration.from_pretrained(checkpoint).requires_grad_(False)
+    feed_forward = model.encoder.block[0].layer[1].DenseReluDense
+    feed_forward.wi_0.weight *= 300
+    feed_forward.wi_1.weight *= 300
+    model.save_pretrained(checkpoint)
+    products = []
+    feed_forward.wo.register_forward_pre_hook(lambda _, inputs: products.append(inputs[0]))
+    ids = np.arange(3, 23)
+    expected = model.eval().encoder(torch.from_numpy(ids)[None]).last_hidden_state[0].numpy()
+
+    bundle = Bundle.open(bundle_of(checkpoint, precision="fp16"))
+    arch = bundle.manifest.architecture
+    graph = RoundingGraph(onnx.load(bundle.folder / ENCODER.half_graph), "fp16")
+    [ours] = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING).run([EncoderInput(ids, len(ids))])
+
+    assert products[0].abs().max() > 2 * 65504
+    assert np.abs(ours["encoding"] - expected).max() <= 0.02
