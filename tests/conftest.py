@@ -39,7 +39,7 @@ def bundle_of(request):
     version = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
     cache = request.config.cache.mkdir("bundles")
     for stale in set(cache.iterdir()) - {cache / version}:
-        shutil.rmtree(stale)
+        shutil.rmtree(stale, ignore_errors=True)  # another worker may be at it too
 
     def bundle_of(model, **options):
         source = Source(model=str(model), **options)

@@ -6,9 +6,19 @@
 
 #include "stub.h"
 
-typedef struct { unsigned x, y, z; } Dim3;
-typedef struct { Dim3 grid, block; size_t shared_memory; void *stream; } Launch;
-typedef struct Kernel { const void *address; const char *name; struct Kernel *next; } Kernel;
+typedef struct {
+    unsigned x, y, z;
+} Dim3;
+typedef struct {
+    Dim3 grid, block;
+    size_t shared_memory;
+    void *stream;
+} Launch;
+typedef struct Kernel {
+    const void *address;
+    const char *name;
+    struct Kernel *next;
+} Kernel;
 
 static Kernel *kernels;
 static __thread Launch pending;
@@ -66,8 +76,7 @@ int __cudaLaunchKernel(const Kernel *kernel, Dim3 grid, Dim3 block, void **argum
     return stub_log("launch", stream, 0, kernel->name);
 }
 
-int cudaLaunchKernel(const void *address, Dim3 grid, Dim3 block, void **arguments, size_t shared_memory,
-                     void *stream) {
+int cudaLaunchKernel(const void *address, Dim3 grid, Dim3 block, void **arguments, size_t shared_memory, void *stream) {
     const Kernel *kernel;
     __cudaGetKernel(&kernel, address);
     return __cudaLaunchKernel(kernel, grid, block, arguments, shared_memory, stream);
@@ -79,11 +88,17 @@ int cudaLaunchKernelExC(const Launch *launch, const void *address, void **argume
 
 // CUB, which sorts and scans for onnxruntime, sizes its launches by these two.
 int cudaFuncGetAttributes(void *attributes, const void *address) {
-    struct { size_t memory[3]; int threads_per_block, registers, ptx_version, binary_version; } *known = attributes;
+    struct {
+        size_t memory[3];
+        int threads_per_block, registers, ptx_version, binary_version;
+    } *known = attributes;
     known->memory[0] = known->memory[1] = known->memory[2] = 0;
     known->threads_per_block = 1024;
     known->ptx_version = known->binary_version = 10 * gpu->major + gpu->minor;
     return SUCCESS;
 }
 
-int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { *blocks = 2; return SUCCESS; }
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) {
+    *blocks = 2;
+    return SUCCESS;
+}

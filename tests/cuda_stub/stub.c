@@ -3,13 +3,13 @@
 // build.py adds a function that only logs its name for each one that onnxruntime needs and this file lacks.
 
 #define _GNU_SOURCE
+#include "stub.h"
+
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-
-#include "stub.h"
 
 // Larger copies are logged but not made. Pages that nothing touches cost no memory, so any model fits.
 #define LARGEST_REAL_COPY MiB
@@ -113,46 +113,87 @@ int cudaGetDeviceProperties(DeviceProperties *properties, int device) {
         .shared_memory_per_multiprocessor = gpu->shared_memory,
         .shared_memory_on_request = gpu->shared_memory,
     };
-    strcpy(properties->name, gpu->name);
+    snprintf(properties->name, sizeof properties->name, "%s", gpu->name);
     return SUCCESS;
 }
 
 int cudaDeviceGetAttribute(int *value, int attribute, int device) {
     switch (attribute) {  // cudaDeviceAttr
-        case 1: *value = 1024; break;        // threads in a block
-        case 5: *value = 0x7FFFFFFF; break;  // blocks along x
-        case 8: *value = 48 * KiB; break;    // shared memory of a block
-        case 16: *value = gpu->multiprocessors; break;
-        case 75: *value = gpu->major; break;
-        case 76: *value = gpu->minor; break;
-        case 81: case 97: *value = gpu->shared_memory; break;
-        default: *value = 0;
+        case 1:
+            *value = 1024;
+            break;  // threads in a block
+        case 5:
+            *value = 0x7FFFFFFF;
+            break;  // blocks along x
+        case 8:
+            *value = 48 * KiB;
+            break;  // shared memory of a block
+        case 16:
+            *value = gpu->multiprocessors;
+            break;
+        case 75:
+            *value = gpu->major;
+            break;
+        case 76:
+            *value = gpu->minor;
+            break;
+        case 81:
+        case 97:
+            *value = (int)gpu->shared_memory;
+            break;
+        default:
+            *value = 0;
     }
     return SUCCESS;
 }
 
 int cudaSetDevice(int device) { return device == 0 ? SUCCESS : INVALID_VALUE; }
-int cudaGetDevice(int *device) { *device = 0; return SUCCESS; }
-int cudaGetDeviceCount(int *count) { *count = 1; return SUCCESS; }
-int cudaDriverGetVersion(int *version) { *version = CUDA_VERSION; return SUCCESS; }
-int cudaRuntimeGetVersion(int *version) { *version = CUDA_VERSION; return SUCCESS; }
+int cudaGetDevice(int *device) {
+    *device = 0;
+    return SUCCESS;
+}
+int cudaGetDeviceCount(int *count) {
+    *count = 1;
+    return SUCCESS;
+}
+int cudaDriverGetVersion(int *version) {
+    *version = CUDA_VERSION;
+    return SUCCESS;
+}
+int cudaRuntimeGetVersion(int *version) {
+    *version = CUDA_VERSION;
+    return SUCCESS;
+}
 size_t cudnnGetVersion(void) { return CUDNN_VERSION; }
 
-int cuDeviceGet(int *device, int index) { *device = index; return cudaSetDevice(index); }
+int cuDeviceGet(int *device, int index) {
+    *device = index;
+    return cudaSetDevice(index);
+}
 int cuDeviceGetCount(int *count) { return cudaGetDeviceCount(count); }
 int cuInit(unsigned flags) { return SUCCESS; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return SUCCESS; }
 int cuCtxPushCurrent_v2(void *context) { return SUCCESS; }
 int cuCtxPopCurrent_v2(void **context) { return SUCCESS; }
-int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "%s", gpu->name); return SUCCESS; }
-int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = gpu->memory; return SUCCESS; }
+int cuDeviceGetName(char *name, int size, int device) {
+    snprintf(name, size, "%s", gpu->name);
+    return SUCCESS;
+}
+int cuDeviceTotalMem_v2(size_t *bytes, int device) {
+    *bytes = gpu->memory;
+    return SUCCESS;
+}
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     return cudaDeviceGetAttribute(value, attribute, device);
 }
 
 // ---- Memory
 
-typedef struct Block { char *start; size_t size; struct Block *next; } Block;
+typedef struct Block {
+    char *start;
+    size_t size;
+    struct Block *next;
+} Block;
 static Block *device_blocks, *pinned_blocks;
 
 static void *map_block(Block **blocks, size_t size) {
@@ -202,9 +243,15 @@ int cudaFree(void *start) {
     return stub_log("free", NULL, size, __func__);
 }
 
-int cudaMallocHost(void **start, size_t size) { *start = map_block(&pinned_blocks, size); return SUCCESS; }
+int cudaMallocHost(void **start, size_t size) {
+    *start = map_block(&pinned_blocks, size);
+    return SUCCESS;
+}
 int cudaHostAlloc(void **start, size_t size, unsigned flags) { return cudaMallocHost(start, size); }
-int cudaFreeHost(void *start) { unmap_block(&pinned_blocks, start); return SUCCESS; }
+int cudaFreeHost(void *start) {
+    unmap_block(&pinned_blocks, start);
+    return SUCCESS;
+}
 
 int cudaMemGetInfo(size_t *available, size_t *total) {
     *available = stub_capacity > stub_allocated ? stub_capacity - stub_allocated : 0;
@@ -225,8 +272,10 @@ static int log_copy(void *target, size_t size, int direction, void *stream, cons
 }
 
 int cudaMemcpyAsync(void *target, const void *source, size_t size, int direction, void *stream) {
-    if (size <= LARGEST_REAL_COPY) memmove(target, source, size);
-    else if (direction == DOWNLOAD) memset(target, 0, size);
+    if (size <= LARGEST_REAL_COPY)
+        memmove(target, source, size);
+    else if (direction == DOWNLOAD)
+        memset(target, 0, size);
     return log_copy(target, size, direction, stream, "cudaMemcpy");
 }
 
@@ -235,8 +284,8 @@ int cudaMemcpy(void *target, const void *source, size_t size, int direction) {
     return cudaMemcpyAsync(target, source, size, direction, NULL);
 }
 
-int cudaMemcpy2DAsync(void *target, size_t target_pitch, const void *source, size_t source_pitch,
-                      size_t width, size_t height, int direction, void *stream) {
+int cudaMemcpy2DAsync(void *target, size_t target_pitch, const void *source, size_t source_pitch, size_t width,
+                      size_t height, int direction, void *stream) {
     return log_copy(target, width * height, direction, stream, __func__);
 }
 
@@ -249,7 +298,10 @@ int cudaMemset(void *target, int value, size_t size) { return cudaMemsetAsync(ta
 
 // ---- Streams and events. A handle need only differ from every other.
 
-static int create_handle(void **handle) { *handle = malloc(1); return stub_fatal_error; }
+static int create_handle(void **handle) {
+    *handle = malloc(1);
+    return stub_fatal_error;
+}
 
 int cudaStreamCreate(void **stream) { return create_handle(stream); }
 int cudaStreamCreateWithFlags(void **stream, unsigned flags) { return create_handle(stream); }
@@ -262,8 +314,14 @@ int cudnnCreate(void **handle) { return create_handle(handle); }
 int cudaStreamSynchronize(void *stream) { return stub_log("wait", stream, 0, __func__); }
 int cudaEventSynchronize(void *event) { return stub_log("wait", NULL, 0, __func__); }
 int cudaDeviceSynchronize(void) { return stub_log("wait", NULL, 0, __func__); }
-int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return SUCCESS; }
-int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) { function(data); return SUCCESS; }
+int cudaStreamIsCapturing(void *stream, int *status) {
+    *status = 0;
+    return SUCCESS;
+}
+int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) {
+    function(data);
+    return SUCCESS;
+}
 
 // cuDNN answers these through their last argument.
 int cudnnGetReductionWorkspaceSize(void *handle, void *reduction, void *input, void *output, size_t *bytes) {

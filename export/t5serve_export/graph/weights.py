@@ -42,7 +42,7 @@ def narrow(weight: Tensor, precision: Precision) -> Tensor:
 def to_panels(weight: Tensor) -> Tensor:
     """[columns, depth] -> [panels, depth, 16]"""
     padded = nn.functional.pad(weight, (0, 0, 0, -len(weight) % COLUMN_MULTIPLE))
-    return padded.unflatten(0, (-1, PANEL_WIDTH)).transpose(1, 2)
+    return torch.unflatten(padded, 0, (-1, PANEL_WIDTH)).transpose(1, 2)
 
 
 def to_int8_panels(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -74,5 +74,5 @@ class Decoder(Stack):
         # Only the few log-probabilities that are wanted leave the device.
         logprobs = torch.log_softmax(logits.float(), dim=1)
         scores = torch.gather(logprobs, 1, inputs["scored_ids"])
-        best = torch.topk(logprobs, inputs["num_best"])  # type: ignore[call-overload]
+        best = torch.topk(logprobs, inputs["num_best"])  # type: ignore[arg-type]
         return {**taps.outputs, "scores": scores, "best_scores": best[0], "best_ids": best[1]}

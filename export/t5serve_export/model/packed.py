@@ -40,7 +40,7 @@ def attend_packed(
     """`attend` for each text. Queries, keys, values and the result are [rows, heads * d_kv]."""
 
     def by_head(rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (num_heads, -1)).transpose(0, 1)[None]  # [1, heads, rows, d_kv]
+        return torch.unflatten(rows, 1, (num_heads, -1)).transpose(0, 1)[None]  # [1, heads, rows, d_kv]
 
     contexts = []
     for text, key_rows in enumerate(inputs.key_rows):

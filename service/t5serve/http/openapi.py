@@ -51,7 +51,7 @@ def declare_key(app: FastAPI) -> None:
 def body(kind: type[BaseModel]) -> dict[str, Any]:
     schema = kind.model_json_schema()
     named_examples = {", ".join(example): {"value": example} for example in schema["examples"]}
-    content = {JSON: {"schema": schema, "examples": named_examples}}
+    content: dict[str, Any] = {JSON: {"schema": schema, "examples": named_examples}}
     if "text" in kind.model_fields:
         content[PLAIN_TEXT] = {"schema": {"type": "string"}, "example": "Hello world"}
     return {"requestBody": {"required": True, "content": content}}

@@ -5,7 +5,7 @@ matrix is kept as the list of its diagonals, and `spread` shows it whole at no c
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -100,7 +100,7 @@ def describe_bias(
     allowance.take_tensors(num_values, "float32", ["lower query_length or key_length", "select fewer heads"])
 
     table = bias.tables[table_indices][:, :, heads]
-    matrices = {}
+    matrices: dict[str, Any] = {}
     if num_queries:
         relative_positions = diagonals(num_queries, num_keys)
         buckets = bias.buckets(relative_positions)

@@ -1,5 +1,7 @@
 """Encode: one turn in the encoder, from which the tensors that the request wants are made."""
 
+from typing import Any
+
 import numpy as np
 
 from t5serve.engine.cost import Allowance
@@ -136,11 +138,12 @@ class EncodeTask(Task[EncodeResult]):
         attention_mask = None
         if tokens.num_pads is not None:
             attention_mask = [1] * tokens.num_real + [0] * tokens.num_pads
+        tensors: dict[str, Any] = self._tensors
         return EncodeResult(
             **vars(self._wanted.model.tokenizer.describe(tokens)),
             truncated=tokens.cut_off is not None,
             attention_mask=attention_mask,
-            **self._tensors,
+            **tensors,
         )
 
     def _encoder_input(self, head_mask: Floats | None) -> EncoderInput:
