@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -18,7 +17,7 @@ from t5serve_export.checkpoint.finding import fetch_checkpoint
 from t5serve_export.checkpoint.weights import stack_weights
 from tests.support.checkpoints import save_bert
 from tests.support.reference import assert_close
-from tests.support.serving import T5SERVE, encode, in_process, live, refusal, wait_until
+from tests.support.serving import T5SERVE, encode, in_process, live, on_a_full_disk, refusal, wait_until
 
 
 def visible(folder):
@@ -56,12 +55,9 @@ def test_an_export_replaces_nothing_but_a_bundle(tiny_checkpoint, tmp_path):
 
 
 def test_a_full_disk_gets_one_line_and_leaves_nothing(tmp_path):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
-
     checkpoint = save_bert(tmp_path / "bert")  # its tokenizer fits, and its weights do not
     (disk := tmp_path / "disk").mkdir()
-    assert "does not fit" in refusal("export", checkpoint, "--output", disk / "bundle", preexec_fn=limit_file_size)
+    assert "does not fit" in refusal("export", checkpoint, "--output", disk / "bundle", **on_a_full_disk(60_000))
     assert visible(disk) == []
 
 

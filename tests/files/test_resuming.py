@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import random
-import resource
 import shutil
 import signal
 import time
@@ -14,7 +13,7 @@ import pytest
 
 from tests.files.running import FORMS, assert_same_output, read_output, read_rejects, run_in_child, run_job
 from tests.support.checkpoints import prose, save_t5
-from tests.support.serving import run, wait_until
+from tests.support.serving import on_a_full_disk, run, wait_until
 
 # Children are forked from a process that has done the imports, so each starts in a few milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -137,7 +136,7 @@ def test_a_write_that_fails_ends_in_a_message_and_loses_nothing(setting, form, r
     job.go_on()
     limit = int(room * json.loads((job.folder / f"{form}.job.json").read_text())["record_bytes"])
     shutil.rmtree(job.folder)
-    full = run("encode", *job.arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+    full = run("encode", *job.arguments, **on_a_full_disk(limit))
     assert full.returncode == 1 and "Traceback" not in full.stderr, full.stderr
     assert "File too large. The same command goes on" in full.stderr.splitlines()[-1]
     assert not job.output.exists()

@@ -1,7 +1,9 @@
 """Run t5serve for a test: as a command, as a real server, or in this process."""
 
 import json
+import os
 import re
+import resource
 import socket
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -39,6 +42,13 @@ def refusal(*arguments, **options):
     message = result.stderr.splitlines()[-1]
     assert message.startswith("Error: ") and len(message) < 500, result.stderr
     return message
+
+
+def on_a_full_disk(max_file_bytes):
+    """Options for `run`. Coverage is left out, since it could not write its own file either."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("COVERAGE_")}
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
+    return {"env": environment, "preexec_fn": limit}
 
 
 def free_port():
