@@ -36,6 +36,7 @@ def linear(kernels, x, stored, width, *, activation=None, bias=None, gate=None, 
     for name, tensor in optional.items():
         inputs[name] = None if tensor is None else tensor.numpy()
     attributes = {"shape": [x.shape[-1], width], "width": width, "activation": function.activation_number}
+    attributes["may_round_inputs"] = 0
     return run_operator(kernels, function, inputs, stored, **attributes | overrides)
 
 
@@ -64,6 +65,19 @@ def test_any_linear_layer(kernels, dtype, num_rows, depth, width, activation, ex
     tolerance = 3e-4 if kernels and dtype == torch.int8 else 1e-5
     result = linear(kernels, x, stored, width, activation=activation, **tensors)
     np.testing.assert_allclose(result, expected.numpy(), atol=tolerance)
+
+
+@on_each_build
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(num_rows=st.sampled_from(ROWS), depth=st.sampled_from([*DEPTHS, 18, 254, 258]), width=st.sampled_from(WIDTHS))
+def test_only_the_bfloat16_instruction_rounds_inputs(kernels, num_rows, depth, width):
+    torch.manual_seed(depth * width)
+    x = torch.randn(num_rows, depth)
+    stored, weight = store(torch.randn(width, depth) / depth**0.5, torch.bfloat16)
+    result = linear(kernels, x, stored, width, may_round_inputs=1)
+    if kernels.build == "avx512-bf16" and depth % 2 == 0:
+        x = x.bfloat16()
+    np.testing.assert_allclose(result, (x.double() @ weight.T).numpy(), atol=1e-5)
 
 
 @on_each_build

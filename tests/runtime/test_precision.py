@@ -12,6 +12,7 @@ from t5serve import Model
 from t5serve.bundle.folder import DECODER, ENCODER, Bundle, write_manifest
 from t5serve.bundle.source import ExportJob, Source
 from t5serve.errors import SetupError
+from t5serve.runtime.kernels.build import BUILDS
 from t5serve.runtime.session import check_device
 from t5serve_export.__main__ import run as run_export
 from t5serve_export.graph.weights import narrow
@@ -35,6 +36,7 @@ def stored_types(bundle, graph=ENCODER.graph):
     ("checkpoint", "precision", "stored", "min_cosine", "max_error", "max_attention_error"),
     [
         (T5_SMALL, "int8", "INT8", 0.9995, 0.05, 0.1),
+        (T5_SMALL, "bf16", "BFLOAT16", 0.9999, 0.02, 0.05),
         pytest.param(FLAN_SMALL, "int8", "INT8", 0.9995, 0.05, 0.1, marks=pytest.mark.slow),
         pytest.param(FLAN_SMALL, "bf16", "BFLOAT16", 0.9999, 0.02, 0.05, marks=pytest.mark.slow),
         pytest.param(FLAN_SMALL, "fp16", "FLOAT16", 0.99999, 0.003, 0.01, marks=pytest.mark.slow),
@@ -55,7 +57,11 @@ def test_real_models_stay_close(bundle_of, checkpoint, precision, stored, min_co
 
 
 @pytest.mark.parametrize(("precision", "stored"), [("int8", "INT8"), ("bf16", "BFLOAT16"), ("fp16", "FLOAT16")])
-def test_both_stacks_follow_the_precision_on_both_kinds_of_kernel(bundle_of, tiny_checkpoint, precision, stored):
+def test_both_stacks_follow_the_precision_on_both_kinds_of_kernel(
+    bundle_of, tiny_checkpoint, precision, stored, monkeypatch
+):
+    # Stock operators never round their inputs to bfloat16, so the build that does is not compared with them.
+    monkeypatch.delitem(BUILDS, "avx512-bf16")
     bundle = bundle_of(tiny_checkpoint, precision=precision, decoder=True)
     assert stored_types(bundle) == stored_types(bundle, DECODER.graph) == {stored}
     results = []

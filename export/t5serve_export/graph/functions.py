@@ -30,6 +30,8 @@ ACTIVATION_STEPS: dict[Activation, list[str]] = {
     "silu": ["sigmoid = Sigmoid (product)", "activated = Mul (product, sigmoid)"],
 }
 
+LINEAR_ATTRIBUTES = "shape, width, activation, may_round_inputs"  # all but the first are for the native kernel
+
 UNPACK_PANELS = [
     "by_depth = Transpose <perm = [1, 0, 2]> (panels)",
     "matrix = Flatten <axis = 1> (by_depth)",
@@ -84,7 +86,7 @@ class Linear:
         if self.residual:
             steps.append(f"sum = Add ({result}, residual)")
             result = "sum"
-        signature = f"<shape, width, activation> (x, panels, scales, bias, gate, residual) => ({result})"
+        signature = f"<{LINEAR_ATTRIBUTES}> (x, panels, scales, bias, gate, residual) => ({result})"
         return _parse(self, signature, "\n".join(steps))
 
     def _unpack_weight(self, arithmetic: int) -> list[str]:

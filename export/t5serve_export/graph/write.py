@@ -121,7 +121,14 @@ class Translator:
             shrinks=is_gate or ("residual" in folded and not reads_gated_product),
         )
         inputs = [x, panels, scales, bias, folded.get("gate", ABSENT), folded.get("residual", ABSENT)]
-        return self._graph.call(linear, *inputs, shape=[depth, width], width=width, activation=linear.activation_number)
+        return self._graph.call(
+            linear,
+            *inputs,
+            shape=[depth, width],
+            width=width,
+            activation=linear.activation_number,
+            may_round_inputs=int(self._precision == "bf16"),
+        )
 
     def _vector(self, name: str) -> str:
         """A bias or a norm's weight, which stays in float32."""

@@ -15,8 +15,10 @@ SOURCES = Path(__file__).parent
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw"]
+VNNI = [*AVX512, "-mavx512vnni"]
+BF16 = [*VNNI, "-mavx512bf16"]
 # The fastest first. On Arm the portable build uses NEON.
-BUILDS = {"avx512-vnni": [*AVX512, "-mavx512vnni"], "avx512": AVX512, "avx2": AVX2, "portable": []}
+BUILDS = {"avx512-bf16": BF16, "avx512-vnni": VNNI, "avx512": AVX512, "avx2": AVX2, "portable": []}
 
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-fvisibility=hidden"]
 

@@ -59,7 +59,7 @@ INLINE Index vector_offset(Index v, Index panel_size, Index step = 1) {
 template <class Weight, class Start, class Left, class Finish>
 INLINE void multiply_slice(const Weight* slice, const Weight* next_slice, Index panel_size, Index num_rows, Index depth,
                            Start start, Left left, Finish finish) {
-    constexpr Index kStep = sizeof(Weight) == 1 ? 2 : 1;  // int8 weights come in pairs
+    constexpr Index kStep = kDepthsPerStep<Weight>;
     constexpr Index kRowSize = kPanelWidth * kStep;
     const auto stored = [&](Index k, Index v) { return slice + vector_offset(v, panel_size, kStep) + k * kRowSize; };
     const auto prefetch = [&](Index k) {
@@ -98,16 +98,19 @@ INLINE Index next_offset(const Block& block, Index tile, Index panel_size, Index
 
 template <class Weight>
 void accumulate(const Linear<Weight>& layer, const Block& block, BlockSums& sums) {
+    constexpr Index kStep = kDepthsPerStep<Weight>;
     const Index panel_size = layer.depth * kPanelWidth;
     // Rows that lie a power of two apart would compete for the same few places in the cache. So they are copied.
     alignas(kCacheLine) float inputs[kBlockRows][kSliceDepth + 16];
 
-    for (Index first_k = 0; first_k < layer.depth; first_k += kSliceDepth) {
-        const Index depth = std::min(kSliceDepth, layer.depth - first_k);
+    for (Index first_k = 0; first_k < layer.depth; first_k += kSliceDepth * kStep) {
+        const Index depth = std::min(kSliceDepth * kStep, layer.depth - first_k);
         const bool is_last_depth = first_k + depth == layer.depth;
         for (Index row = 0; row < block.num_rows; row++) {
             const float* from = layer.inputs + (block.first_row + row) * layer.depth + first_k;
-            for (Index k = 0; k < depth; k += kLanes) store(&inputs[row][k], load_up_to(from + k, depth - k));
+            for (Index k = 0; k < depth; k += kLanes) {
+                store(&inputs[row][k / kStep], inputs_for(layer.panels, load_up_to(from + k, depth - k)));
+            }
         }
         for (Index tile = 0; tile * kTileColumns < block.num_columns; tile++) {
             const Index panel = (block.first_column + tile * kTileColumns) / kPanelWidth;
@@ -116,7 +119,7 @@ void accumulate(const Linear<Weight>& layer, const Block& block, BlockSums& sums
             const auto start = [](Index, Index) { return Floats{}; };
             const auto input = [&](Index row, Index k) { return inputs[row][k]; };
             const auto finish = [&](Index row, Index v, Floats sum) { sums[tile][row][v] += sum; };
-            multiply_slice(slice, next, panel_size, block.num_rows, depth, start, input, finish);
+            multiply_slice(slice, next, panel_size, block.num_rows, depth / kStep, start, input, finish);
         }
     }
 }

@@ -21,7 +21,8 @@ class LinearOperator {
     static constexpr ort::ElementType kInputTypes[] = {kFloat, ort::kAnyType, kFloat, kFloat, kFloat, kFloat};
     static constexpr std::size_t kNumRequired = 2;
 
-    explicit LinearOperator(const ort::KernelInfo* info) : width_(integer_attribute(info, "width")) {
+    explicit LinearOperator(const ort::KernelInfo* info)
+        : width_(integer_attribute(info, "width")), may_round_inputs_(integer_attribute(info, "may_round_inputs")) {
         const Index activation = integer_attribute(info, "activation");
         require(0 <= activation && activation <= static_cast<Index>(Activation::kSilu), "activation is unknown");
         require(0 < width_ && width_ <= INT32_MAX, "width is out of range");
@@ -34,6 +35,9 @@ class LinearOperator {
             case kFloat:
                 return compute_with<float>(context, panels);
             case ort::kBFloat16:
+#ifdef __AVX512BF16__
+                if (may_round_inputs_ && panels.size(1) % 2 == 0) return compute_with<PairedBFloat16>(context, panels);
+#endif
                 return compute_with<BFloat16>(context, panels);
             case ort::kFloat16:
                 return compute_with<Float16>(context, panels);
@@ -73,6 +77,7 @@ class LinearOperator {
     }
 
     Index width_;
+    [[maybe_unused]] bool may_round_inputs_;  // to bfloat16. Not in an fp32 bundle, whatever its weights' type.
     Activation activation_;
 };
 
@@ -190,6 +195,8 @@ EXPORT bool cpu_supports(const char* build) {
     if (name == "avx2") return has_avx2;
     if (name == "avx512") return has_avx512;
     if (name == "avx512-vnni") return has_avx512 && __builtin_cpu_supports("avx512vnni");
+    // The bfloat16 instruction is known to be faster only on AMD's CPUs.
+    if (name == "avx512-bf16") return has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #endif
     return name == "portable";
 }

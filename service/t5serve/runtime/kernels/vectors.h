@@ -148,4 +148,38 @@ INLINE Integers multiply_add(Integers sum, std::int32_t input, Pairs weights) {
 #endif
 }
 
+// A step of a tile takes one depth of floats, or two depths of a type whose instruction multiplies pairs.
+template <class Weight>
+constexpr Index kDepthsPerStep = sizeof(Weight) == 1 ? 2 : 1;
+
+// The inputs, as the instruction for these weights takes them.
+template <class Weight>
+INLINE Floats inputs_for(const Weight*, Floats inputs) {
+    return inputs;
+}
+
+#ifdef __AVX512BF16__
+// bfloat16 weights for the CPU's own bfloat16 instruction. It is twice as fast, but rounds the inputs too.
+enum class PairedBFloat16 : std::uint16_t {};
+
+template <>
+constexpr Index kDepthsPerStep<PairedBFloat16> = 2;
+
+INLINE __m256bh inputs_for(const PairedBFloat16*, Floats inputs) {
+    return _mm512_cvtneps_pbh(inputs);
+}
+
+// Puts a column's weights at two neighbouring depths into one lane.
+INLINE __m512bh widen(const PairedBFloat16* weights) {
+    const auto first = Bits(_mm512_cvtepu16_epi32(load<__m256i>(weights)));
+    const auto second = Bits(_mm512_cvtepu16_epi32(load<__m256i>(weights + kLanes)));
+    return __m512bh(first | second << 16);
+}
+
+// The bits of `input` are two bfloat16 numbers.
+INLINE Floats multiply_add(Floats sum, float input, __m512bh weights) {
+    return _mm512_dpbf16_ps(sum, __m512bh(_mm512_set1_ps(input)), weights);
+}
+#endif
+
 }  // namespace t5serve
