@@ -14,6 +14,8 @@ from t5serve.runtime.cpu import usable_cpus
 
 Runs = dict[str, list[Run]]  # by contender, one for each round
 
+INSTRUCTION_SETS = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "avx_vnni", "amx_int8")
+
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
@@ -25,7 +27,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     name = re.search(r"model name\s*: (.*)", cpuinfo)
-    flags = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8") if f" {flag} " in cpuinfo]
+    flags = [flag for flag in INSTRUCTION_SETS if flag in cpuinfo.split()]
     versions = ", ".join(f"{package} {version(package)}" for package in ("onnxruntime", "torch", "transformers"))
     return f"{usable_cpus()} CPUs of {name[1] if name else platform.processor()} ({', '.join(flags)}); {versions}"
 
