@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -31,6 +32,13 @@ def test_an_address_where_nothing_listens_is_named():
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with Client(address, retry_seconds=0.3) as client, pytest.raises(ServerError, match=address):
             client.encode("a")
+
+
+def test_another_kind_of_server_is_quoted():
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server, ThreadPoolExecutor(1) as pool:
+        pool.submit(server.handle_request)
+        with Client(f"127.0.0.1:{server.server_port}") as client, pytest.raises(ServerError, match="501: <!DOCTYPE"):
+            client.info()
 
 
 def test_a_full_server_is_asked_again(tiny_bundle):

@@ -4,6 +4,7 @@ import shutil
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 
@@ -88,11 +89,29 @@ def test_an_adapter_for_another_model_is_refused(tiny_checkpoint, tmp_path, size
         ({"trainable_token_indices": [3]}, "trainable_token_indices"),
         ({"a_later_setting": True}, "a_later_setting"),
         ({"base_model_name_or_path": None}, "--adapter"),
+        ({"base_model_name_or_path": "/no/such/folder"}, "needs its base model"),
     ],
 )
 def test_what_cannot_be_merged_is_refused_by_name(tiny_checkpoint, tmp_path, entries, cause):
     save_adapter(tmp_path, tiny_checkpoint)
     edit_json(tmp_path / "adapter_config.json", **entries)
+    assert cause in refusal_of(tmp_path)
+
+
+def test_an_adapter_in_a_bin_file(tiny_checkpoint, tmp_path):
+    merged = save_adapter(tmp_path, tiny_checkpoint)
+    saved = tmp_path / "adapter_model.safetensors"
+    torch.save(safetensors.torch.load(saved.read_bytes()), saved.with_suffix(".bin"))
+    saved.unlink()
+    assert_read_as(opened(tmp_path), merged)
+
+
+@pytest.mark.parametrize(("dropped", "cause"), [("lora_B", "no matching lora_A and lora_B"), ("lora_", "no LoRA")])
+def test_an_adapter_that_lacks_tensors_is_refused(tiny_checkpoint, tmp_path, dropped, cause):
+    save_adapter(tmp_path, tiny_checkpoint)
+    saved = tmp_path / "adapter_model.safetensors"
+    tensors = safetensors.torch.load(saved.read_bytes())
+    safetensors.torch.save_file({name: tensor for name, tensor in tensors.items() if dropped not in name}, saved)
     assert cause in refusal_of(tmp_path)
 
 

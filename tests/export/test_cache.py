@@ -1,5 +1,6 @@
 """The cache of bundles: when a model is exported again, and when an earlier bundle is used."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from t5serve.bundle.cache import cache_key, find_bundle
 from t5serve.bundle.source import ExportUnavailable, Source
 from t5serve.errors import SetupError
 from tests.support.checkpoints import save_t5
-from tests.support.serving import live
+from tests.support.serving import live, refusal, run
 
 RELEASED_BUNDLE = Path(__file__).parents[1] / "compatibility" / "bundles" / "t5"
 RELEASED_KEY = "my--model-3ee28e8e4898997c"  # the first release's, for `small_folder` in int8
@@ -80,3 +81,29 @@ def test_a_released_bundle_is_used_only_where_no_export_is_possible(small_folder
 def test_an_option_that_contradicts_a_bundle_is_refused(tiny_bundle, tmp_path):
     with pytest.raises(SetupError, match="exported without --adapter"):
         find_bundle(Source(model=str(tiny_bundle), adapter="someone/lora"), tmp_path)
+    with pytest.raises(SetupError, match=r"^--decoder contradicts .* exported without --decoder"):
+        find_bundle(Source(model=str(tiny_bundle), decoder=True), tmp_path)
+
+
+def test_an_export_with_no_output_fills_the_cache_once_and_prints_the_folder(tiny_checkpoint, tmp_path):
+    first, second = [run("export", tiny_checkpoint, "--cache-dir", tmp_path) for _ in range(2)]
+    assert first.stdout == second.stdout == f"{tmp_path / cache_key(Source(model=str(tiny_checkpoint)))}\n"
+    assert "Exporting" in first.stderr and "Exporting" not in second.stderr
+    assert "is a bundle already" in refusal("export", first.stdout.strip(), "--output", tmp_path / "again")
+
+
+def test_an_adapters_key_follows_the_base_model_that_it_names(small_folder, tmp_path):
+    (adapter := tmp_path / "lora").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(small_folder)}))
+    before = cache_key(Source(model=str(adapter)))
+    (small_folder / "model.safetensors").write_text("other weights")
+    assert cache_key(Source(model=str(adapter))) != before
+
+
+def test_the_key_follows_the_file_that_filename_names(small_folder):
+    source = Source(model=str(small_folder), filename="t5.gguf")
+    keys = set()
+    for content in ("before", "after"):
+        (small_folder / "t5.gguf").write_text(content)
+        keys.add(cache_key(source))
+    assert len(keys) == 2

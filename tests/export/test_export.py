@@ -15,6 +15,7 @@ from t5serve.bundle.source import Source
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.finding import fetch_checkpoint
 from t5serve_export.checkpoint.weights import stack_weights
+from t5serve_export.staging import exclusive
 from tests.support.checkpoints import save_bert
 from tests.support.reference import assert_close
 from tests.support.serving import T5SERVE, encode, in_process, live, on_a_full_disk, refusal, wait_until
@@ -51,7 +52,15 @@ def test_a_killed_export_leaves_the_existing_bundle_alone(tiny_checkpoint, tiny_
 def test_an_export_replaces_nothing_but_a_bundle(tiny_checkpoint, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     assert "notes.txt" in refusal("export", tiny_checkpoint, "--output", tmp_path)
+    assert "is a file" in refusal("export", tiny_checkpoint, "--output", tmp_path / "notes.txt")
     assert visible(tmp_path) == ["notes.txt"]
+
+
+def test_a_bundle_that_a_killed_export_had_moved_aside_comes_back(tiny_bundle, tmp_path):
+    shutil.copytree(tiny_bundle, tmp_path / ".bundle.replaced")
+    with exclusive(tmp_path / "bundle"):
+        Bundle.open(tmp_path / "bundle").check_files()
+    assert visible(tmp_path) == ["bundle"]
 
 
 def test_a_full_disk_gets_one_line_and_leaves_nothing(tmp_path):

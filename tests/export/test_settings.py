@@ -118,6 +118,21 @@ def test_a_umt5_with_only_spiece_model_gives_sentencepieces_ids(tmp_path):
     assert tokenizer(prose(50)).input_ids == pieces.encode(prose(50), add_eos=True)
 
 
+def test_tokens_that_are_added_to_a_spiece_model_keep_their_ids(tmp_path):
+    folder = save_umt5(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).unlink()
+    edit_json(folder / "config.json", vocab_size=1000)
+    next_id = len(load_reference_tokenizer(opened(folder)))
+    settings = {"added_tokens_decoder": {next_id: {"content": "<new>"}}, "truncation_side": "left"}
+    edit_json(folder / "tokenizer_config.json", **settings)
+    tokenizer = load_reference_tokenizer(opened(folder))
+    assert (tokenizer("<new>").input_ids, tokenizer.truncation_side) == ([next_id, 1], "left")
+
+    edit_json(folder / "added_tokens.json", **{"<far>": next_id + 5})
+    assert "<far> cannot get its id" in refusal_of(folder)
+
+
 def test_a_cross_encoder_keeps_its_head_and_its_length_limit(tmp_path):
     assert opened(save_cross_encoder(tmp_path)).classifier == Classifier(max_length=128)
     edit_json(tmp_path / "tokenizer_config.json", model_max_length=40)
@@ -131,6 +146,10 @@ def test_another_head_is_named_as_left_out(tmp_path, capsys):
     assert "head" not in capsys.readouterr().err
 
 
+def test_a_decoder_is_refused_where_the_family_has_none(tmp_path):
+    assert "has no decoder" in refusal_of(save_bert(tmp_path), decoder=True)
+
+
 def test_bert_with_another_kind_of_positions_is_refused(tmp_path):
     edit_json(save_bert(tmp_path) / "config.json", position_embedding_type="relative_key")
     assert "position_embedding_type" in refusal_of(tmp_path)
@@ -138,6 +157,7 @@ def test_bert_with_another_kind_of_positions_is_refused(tmp_path):
 
 def test_settings_for_generation_are_applied_or_named(folder, capsys):
     edit_json(folder / "generation_config.json", num_beams=4, suppress_tokens=[7], eos_token_id=[1, 9])
+    edit_json(folder / "generation_config.json", bad_words_ids=[[8], [5, 6]])
     decoding = opened(folder, decoder=True).decoding
-    assert (decoding.banned_ids, decoding.end_ids) == ([7], [1, 9])
-    assert "num_beams" in capsys.readouterr().err
+    assert (decoding.banned_ids, decoding.end_ids) == ([7, 8], [1, 9])
+    assert "bad_words_ids of several tokens, num_beams" in capsys.readouterr().err

@@ -83,6 +83,22 @@ def test_comfyuis_later_names_for_scales(model, tiny_checkpoint, tmp_path):
 
     tensors[f"{layer}.comfy_quant"] = as_bytes(json.dumps({"format": "nvfp4"}).encode())
     assert "nvfp4" in refusal_of(save(tmp_path / "fp4.safetensors", tensors), tokenizer=tiny_checkpoint)
+    tensors[f"{layer}.comfy_quant"] = as_bytes(b"no JSON")
+    assert "unknown format" in refusal_of(save(tmp_path / "odd.safetensors", tensors), tokenizer=tiny_checkpoint)
+
+
+def test_scales_for_blocks_are_refused(model, tiny_checkpoint, tmp_path):
+    tensors = scale_to_fp8(model, "weight_scale")
+    tensors["encoder.block.0.layer.0.SelfAttention.q.weight_scale"] = torch.ones(2, 2)
+    assert "shape [2, 2]" in refusal_of(save(tmp_path / "blocks.safetensors", tensors), tokenizer=tiny_checkpoint)
+
+
+def test_options_that_do_not_fit_a_file_are_refused(tiny_checkpoint):
+    file = tiny_checkpoint / "model.safetensors"
+    assert "--revision is for models on the Hub" in refusal_of(file, revision="main")
+    assert "leave out --subfolder" in refusal_of(file, subfolder="text_encoder")
+    assert "the folder that holds it" in refusal_of(file, tokenizer=tiny_checkpoint / "tokenizer.json")
+    assert "not a .safetensors or .gguf file" in refusal_of(tiny_checkpoint / "config.json")
 
 
 def test_the_t5_in_a_file_with_a_whole_pipeline(model, tiny_checkpoint, tmp_path):

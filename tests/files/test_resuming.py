@@ -129,6 +129,14 @@ def test_saved_records_that_have_gone_are_noticed(setting):
     assert "has lost some of its content" in run_job(*job.arguments).log
 
 
+def test_a_damaged_state_is_refused_until_overwrite(setting):
+    job = setting("out.h5", 10)
+    job.go_on()
+    (job.folder / "out.h5.job.json").write_text("{")
+    assert "is damaged, or from a newer t5serve" in run_job(*job.arguments).log
+    job.go_on("--overwrite")
+
+
 @pytest.mark.parametrize(("form", "room"), [("out.parquet", 0.5), ("out.h5", 0.5), ("out.h5", 1.01), ("out", 0.005)])
 def test_a_write_that_fails_ends_in_a_message_and_loses_nothing(setting, form, room):
     """`room` limits each file, as a share of the records' bytes. Above 1, only the last step fails."""

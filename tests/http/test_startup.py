@@ -8,7 +8,9 @@ import subprocess
 
 import onnxruntime
 import pytest
+from pydantic import create_model
 
+from t5serve.bundle.folder import Bundle, write_manifest
 from t5serve.runtime.cpu import usable_cpus
 from t5serve.settings import Settings
 from tests.support.serving import T5SERVE, encode, free_port, live, metric, refusal
@@ -33,6 +35,8 @@ def test_the_port_that_kubernetes_sets_is_ignored(monkeypatch):
 def test_a_bad_setting_is_named_as_it_was_given(tiny_bundle):
     assert "--max-length cannot be '0'" in refusal("serve", tiny_bundle, "--max-length", 0)
     assert "T5SERVE_DEVICE cannot be 'gpu'" in refusal("serve", tiny_bundle, env=os.environ | {"T5SERVE_DEVICE": "gpu"})
+    assert "{query} and {document}" in refusal("serve", tiny_bundle, "--rerank-template", "{query}")
+    assert "two words" in refusal("serve", tiny_bundle, "--rerank-labels", "yes")
 
 
 def test_a_port_in_use(tiny_bundle):
@@ -92,6 +96,12 @@ def triple_the_attention_scale(path):
     path.write_text(json.dumps(entries))
 
 
+def add_an_entry_of_a_later_release(path):
+    manifest = Bundle.open(path.parent).manifest
+    later = create_model("Later", __base__=type(manifest), later_entry=(int, 1))
+    write_manifest(path.parent, later(**dict(manifest)))
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
@@ -101,6 +111,7 @@ def triple_the_attention_scale(path):
         ("t5serve.json", os.remove, "t5serve.json is missing"),
         ("t5serve.json", lambda path: os.truncate(path, 50), "t5serve.json is not valid"),
         ("t5serve.json", lambda path: path.write_text(json.dumps({"format_version": 99})), "Upgrade t5serve"),
+        ("t5serve.json", add_an_entry_of_a_later_release, "the entry later_entry, which this t5serve cannot read"),
     ],
 )
 def test_a_damaged_bundle(tiny_bundle, tmp_path, name, damage, cause):
