@@ -21,10 +21,16 @@ def test_4096_tokens_match_transformers(bundle_of):
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="only Linux keeps the peak")
-@pytest.mark.parametrize(("length", "limit"), [(8192, 1.2e9), pytest.param(16384, 2e9, marks=pytest.mark.slow)])
-def test_the_servers_peak_memory(bundle_of, length, limit):
+@pytest.mark.parametrize(
+    ("length", "native_limit", "stock_limit"),
+    [(8192, 0.45e9, 1.2e9), pytest.param(16384, 0.65e9, 2e9, marks=pytest.mark.slow)],
+)
+def test_the_servers_peak_memory(bundle_of, length, native_limit, stock_limit):
     with live(bundle_of(T5_SMALL), "--max-length", length, "--device", "cpu") as server:
+        at_rest = server.memory("VmRSS")
         [result] = encode(server.client, text=PROSE * 150, truncate=True, pooling="mean")
         assert len(result["input_ids"]) == length
-        assert server.memory("VmHWM") < limit
-        assert server.memory("VmRSS") < 0.6 * server.memory("VmHWM")
+        is_stock = server.client.get("/info").json()["kernels"] == "stock"
+        assert server.memory("VmHWM") < (stock_limit if is_stock else native_limit)
+        kept = server.memory("VmRSS") - at_rest
+        assert kept < 0.2 * (server.memory("VmHWM") - at_rest)

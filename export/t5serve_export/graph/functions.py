@@ -157,18 +157,7 @@ class RelativeAttention:
         return _parse(self, signature, body)
 
 
-@dataclass(frozen=True)
-class TakeRows:
-    """A tap, which is float32 in any arithmetic. It has no native kernel."""
-
-    def define(self, arithmetic: int) -> FunctionProto:
-        body = "y = Gather (x, rows)"
-        if arithmetic != FLOAT:
-            body = f"narrow = Gather (x, rows)\ny = Cast <to = {FLOAT}> (narrow)"
-        return _parse(self, "(x, rows) => (y)", body)
-
-
-Function = Linear | RelativeAttention | TakeRows
+Function = Linear | RelativeAttention
 
 
 def overload(function: Function) -> str:

@@ -148,7 +148,9 @@ class Translator:
                 attributes = {"layer": keywords["layer"], "scale": keywords["scale"]}
                 return graph.call(attention, queries, keys, values, *inputs, *padded_layout, **attributes)
             case packed.take_rows, (tensor, rows):
-                return graph.call(functions.TakeRows(), tensor, rows)
+                # Not a function: onnxruntime runs a function's body after all native operators that are ready,
+                # which would keep every layer's tapped tensors alive to the end.
+                return graph.stock("Cast", graph.stock("Gather", tensor, rows), to=FLOAT)
             case packed.write_rows, (cache, rows, first, second):
                 return graph.stock("ScatterND", cache, rows, graph.stock("Concat", first, second, axis=0))
             case packed.average_rows, (tensor, rows, weights):

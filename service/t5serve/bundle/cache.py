@@ -19,7 +19,7 @@ from t5serve.errors import SetupError
 log = logging.getLogger("t5serve")
 
 # Raise this when the exporter reads some checkpoint differently, so that cached bundles are made again.
-EXPORTER_REVISION = 3
+EXPORTER_REVISION = 4
 EXPORTER_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     # Otherwise glibc keeps freed tensors of up to 32 MB in its heap, which then grows with every layer.
