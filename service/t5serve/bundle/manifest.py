@@ -11,6 +11,7 @@ Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Positions = Literal["relative", "learned", "sinusoidal"]
 PoolingMode = Literal["mean", "max", "first", "last", "mean_sqrt_length", "weighted_mean"]
+Reranker = Literal["cross-encoder", "monoT5"]
 
 
 class Frozen(BaseModel):
@@ -156,3 +157,11 @@ class Manifest(Frozen):
     @property
     def decoder(self) -> bool:
         return self.decoding is not None
+
+    @property
+    def reranker(self) -> Reranker | None:
+        if self.classifier is not None:
+            return "cross-encoder"
+        if self.decoder and self.architecture.positions == "relative":
+            return "monoT5"
+        return None

@@ -5,11 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from t5serve.bundle.manifest import Manifest, Positions, Precision
+from t5serve.bundle.manifest import Positions, Precision, Reranker
 from t5serve.engine.limits import Limits
 from t5serve.engine.loaded import LoadedBundle
-
-Reranker = Literal["cross-encoder", "monoT5"]
 
 
 class Described(BaseModel):
@@ -80,7 +78,7 @@ def describe(model: LoadedBundle, limits: Limits, fingerprint: str) -> Info:
         relative_bias=arch.num_bias_tables > 0,
         bias_stacks=list(model.bias_tables),
         decoder=decoder,
-        reranker=_reranker(manifest),
+        reranker=manifest.reranker,
         embedding_size=model.pooler.width("model"),
         prompts=model.pooler.sentence.prompts,
         default_prompt=model.pooler.sentence.default_prompt,
@@ -94,11 +92,3 @@ def describe(model: LoadedBundle, limits: Limits, fingerprint: str) -> Info:
         verification=verification,
         version=version("t5serve"),
     )
-
-
-def _reranker(manifest: Manifest) -> Reranker | None:
-    if manifest.classifier:
-        return "cross-encoder"
-    if manifest.decoding and manifest.architecture.positions == "relative":
-        return "monoT5"
-    return None

@@ -25,9 +25,9 @@ def plan_rerank(
 ) -> list[Task[RerankResult]]:
     """Tokenize and check a request, and charge what it will cost. Nothing here runs the model."""
     allowance.limits.check_texts(request.texts, "texts", request.query, "query")
-    if model.manifest.classifier is not None:
+    if model.manifest.reranker == "cross-encoder":
         planned = _plan_cross_encoder(model, request)
-    elif model.manifest.decoding is not None and model.arch.positions == "relative":
+    elif model.manifest.reranker == "monoT5":
         planned = _plan_mono_t5(model, request, method)
     else:
         cause = "This model cannot rerank: that needs a BERT cross-encoder, or a T5 with its decoder."
