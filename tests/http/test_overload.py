@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from t5serve.engine.queue.admission import FREE_BYTES, MemoryBudget
 from t5serve.engine.text.tokenizer import Tokenizer
 from tests.support.checkpoints import prose
 from tests.support.serving import BINARY, encode, error_of, metric, wait_until
@@ -150,8 +151,12 @@ def test_a_slow_readers_reply_counts_against_the_memory_in_flight(tiny_bundle):
         wait_until(lambda: bias_status() == 200)
 
 
-def test_a_body_counts_as_what_it_will_be_parsed_into(tiny_bundle):
+def test_a_body_counts_as_what_it_will_be_parsed_into(tiny_bundle, monkeypatch):
     """A megabyte of ids becomes 10 MB of Python's integers."""
+    budget = MemoryBudget(max_bytes=10_000_000)
+    monkeypatch.setattr("t5serve.http.middleware.exchange.MemoryBudget", lambda _: budget)
     head = b"POST /encode HTTP/1.1\r\nHost: test\r\nContent-Length: 2000000\r\n\r\n"
-    with threaded(tiny_bundle, max_inflight_bytes="10MB") as server, connect(server, head + b"300," * 250_000):
-        wait_until(lambda: server.client.get("/bias?query_length=100").status_code == 429, seconds=20)
+    with threaded(tiny_bundle) as server, connect(server, head + b"300," * 250_000):
+        # A request that came before the body had arrived could take the room, and have the body refused instead.
+        wait_until(lambda: budget.held_bytes >= budget.max_bytes - FREE_BYTES, seconds=20)
+        assert server.client.get("/bias?query_length=100").status_code == 429
