@@ -6,13 +6,15 @@
 #include "stub.h"
 
 #include <pthread.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
-// Larger copies are logged but not made. Pages that nothing touches cost no memory, so any model fits.
-#define LARGEST_REAL_COPY MiB
+// Only shapes must survive a trip to the device. Larger copies are logged but not made, so results come down as zeros,
+// never as what the memory held before. Pages that nothing touches cost no memory, so any model fits.
+#define LARGEST_REAL_COPY (8 * sizeof(int64_t))
 
 static const Gpu GPUS[] = {
     {"V100", "Tesla V100-SXM2-16GB", 7, 0, 80, 16384 * MiB, 96 * KiB, 0},
