@@ -1,5 +1,6 @@
 """What the tests do with a bundle on the stub GPU. This module runs where only the server's packages are installed."""
 
+import gc
 import logging
 import threading
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from t5serve.engine.limits import Limits
 from t5serve.engine.requests import EncodeRequest
 from t5serve.errors import SetupError
 from t5serve.runtime import probe
+from t5serve.runtime.cuda import PROVIDER
 from t5serve.runtime.interface import DecoderInput, EncoderInput
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import Session, open_session
@@ -202,6 +204,18 @@ def failing(folder: Path) -> dict[str, object]:
             outcomes["request"] = error_of(engine.encode(EncodeRequest(text="a cat")).results)
             outcomes["alive"] = engine.alive
     return outcomes
+
+
+def settings_of_graphs(folder: Path) -> list[dict[str, object]]:
+    """What onnxruntime says of each graph that it has loaded."""
+    with trusting_the_probe():
+        session = on_gpu(folder)
+    loaded = [found for found in gc.get_objects() if isinstance(found, onnxruntime.InferenceSession)]
+    del session  # it kept them alive until here
+    return [
+        {"tf32": graph.get_provider_options()[PROVIDER]["use_tf32"], "falls back": graph._enable_fallback}
+        for graph in loaded
+    ]
 
 
 def checking(folder: Path) -> str | None:

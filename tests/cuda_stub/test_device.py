@@ -60,6 +60,12 @@ def test_batches_are_smaller_on_a_gpu_with_little_room(bundles):
     assert "up to 2048 tokens" in opening("A100", bundles["fp32"], free_bytes=100 * 2**20)
 
 
+def test_no_graph_rounds_to_tf32_or_moves_to_the_cpu_after_a_failure(bundles):
+    encoder, decoder = run_on("A100", model_scenarios.settings_of_graphs, bundles["fp32"])
+
+    assert encoder == decoder == {"tf32": "0", "falls back": False}
+
+
 def test_two_batches_run_at_once():
     assert run_on("A100", model_scenarios.batches_that_meet, WITH_TOKENIZER) is None
 
