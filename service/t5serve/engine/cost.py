@@ -13,7 +13,8 @@ from t5serve.engine.queue.admission import Lease
 from t5serve.errors import Remedy, RequestError, brief, raise_limit
 
 # numpy makes one value of a reply, such as an attention weight, in the time of this many of the graph's operations.
-FLOPS_PER_HOST_VALUE = 400
+# The figure is for a CPU with wide vectors: one that is too low lets batches run longer than they are meant to.
+FLOPS_PER_HOST_VALUE = 800
 # A token's id, offsets and segment: as arrays, and with its name and their text.
 ARRAY_BYTES_PER_TOKEN = 32
 BYTES_PER_TOKEN = 80
