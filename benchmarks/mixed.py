@@ -52,6 +52,7 @@ def neighbours(corpus: Corpus, arch: Architecture) -> list[Neighbour]:
     attentions = {"output_attentions": True, "pooling": "mean", "dtype": "bfloat16"}
     return [
         Neighbour("paragraphs", 16, {"text": corpus.paragraphs[:1], **POOLED}),
+        Neighbour("barely small requests", 16, {"input_ids": ids[:230], "pooling": "mean"}),
         Neighbour("2,048 texts of 512 ids", 2, {"input_ids": [ids] * 2048, "pooling": "mean"}),
         Neighbour("encodings as JSON", 2, {"input_ids": [ids] * 4}, accept="application/json"),
         Neighbour("the largest attentions", 2, {"input_ids": [ids] * num_with_attentions, **attentions}),

@@ -140,6 +140,17 @@ def test_a_stream_of_short_texts_does_not_hold_up_a_long_one(toy):
     assert toy.occupy("x" * 500).texts == ["x" * 500]
 
 
+def test_the_smallest_request_passes_a_crowd_of_small_ones_but_not_the_first_in_line(toy):
+    first = toy.occupy("first")
+    for letter in "abc":
+        toy.submit(letter * 10)
+    toy.submit("m" * 5)
+    toy.submit("q")
+    second = toy.after(first)
+    assert second.texts == ["a" * 10, "q"]
+    assert toy.after(second).texts == ["b" * 10, "m" * 5]
+
+
 def test_large_requests_take_turns(toy):
     batch = toy.occupy("x" * 30)
     toy.submit(*["a" * 30] * 3)

@@ -38,19 +38,31 @@ def lane_of(work: float, tuning: Tuning) -> Lane:
 
 def choose_batch(line: Sequence[Request], running: Mapping[Lane, int], tuning: Tuning) -> Choice[Request] | None:
     """None if nothing can start now. The caller moves the requests that it serves to the back of the line."""
-    capacities: dict[Lane, int] = {"express": 1, "bulk": tuning.num_bulk_batches}
-    for lane, capacity in capacities.items():
-        if running[lane] >= capacity:
-            continue
-        in_lane = [request for request in line if lane_of(request.next_work, tuning) == lane]
-        if counts := _fill(in_lane, tuning):
-            return Choice(lane, counts)
+    if running["express"] == 0 and (counts := _express_batch(line, tuning)):
+        return Choice("express", counts)
+    if running["bulk"] < tuning.num_bulk_batches and (counts := _bulk_batch(line, tuning)):
+        return Choice("bulk", counts)
     return None
 
 
-def _fill(line: Sequence[Request], tuning: Tuning) -> dict[Request, int]:
+def _express_batch(line: Sequence[Request], tuning: Tuning) -> dict[Request, int]:
+    """The first in line, so that nobody starves, and then the smallest, so that a query passes a crowd of paragraphs.
+
+    A query waits for the batch that is running, and then for its own. So each is half the size of a bulk batch.
+    """
+    small = [request for request in line if lane_of(request.next_work, tuning) == "express"]
+    ready = [request for request in small if any(request.upcoming())]
+    smallest_first = sorted(ready[1:], key=lambda request: request.next_work)
+    return _fill(_Batch(tuning.max_batch_tokens / 2, tuning.pads), ready[:1] + smallest_first)
+
+
+def _bulk_batch(line: Sequence[Request], tuning: Tuning) -> dict[Request, int]:
+    large = [request for request in line if lane_of(request.next_work, tuning) == "bulk"]
+    return _fill(_Batch(tuning.max_batch_tokens, tuning.pads), large)
+
+
+def _fill(batch: "_Batch", line: Sequence[Request]) -> dict[Request, int]:
     """Start with the first turn in the line, however large, and add the others that fit."""
-    batch = _Batch(tuning)
     counts: dict[Request, int] = {}
     for request in line:
         for turn in request.upcoming():
@@ -62,8 +74,9 @@ def _fill(line: Sequence[Request], tuning: Tuning) -> dict[Request, int]:
 
 
 class _Batch:
-    def __init__(self, tuning: Tuning) -> None:
-        self._tuning = tuning
+    def __init__(self, max_tokens: float, is_padded: bool) -> None:
+        self._max_tokens = max_tokens
+        self._is_padded = is_padded
         self._turns: list[Turn] = []
         self._work = 0.0
         self._shortest = float("inf")
@@ -78,12 +91,12 @@ class _Batch:
     def has_room_for(self, turn: Turn) -> bool:
         if not self._turns:
             return True
-        if turn.group != self._turns[0].group or self._work + turn.work > self._tuning.max_batch_tokens:
+        if turn.group != self._turns[0].group or self._work + turn.work > self._max_tokens:
             return False
-        return not self._tuning.pads or self._pads_little_with(turn)
+        return not self._is_padded or self._pads_little_with(turn)
 
     def _pads_little_with(self, turn: Turn) -> bool:
         shortest = min(self._shortest, turn.num_tokens)
         longest = max(self._longest, turn.num_tokens)
         padded_tokens = (len(self._turns) + 1) * longest
-        return padded_tokens <= self._tuning.max_batch_tokens and longest <= max(2 * shortest, SHORT_TEXT)
+        return padded_tokens <= self._max_tokens and longest <= max(2 * shortest, SHORT_TEXT)
