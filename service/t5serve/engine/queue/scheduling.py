@@ -51,7 +51,7 @@ def _express_batch(line: Sequence[Request], tuning: Tuning) -> dict[Request, int
     A query waits for the batch that is running, and then for its own. So each is half the size of a bulk batch.
     """
     small = [request for request in line if lane_of(request.next_work, tuning) == "express"]
-    ready = [request for request in small if any(request.upcoming())]
+    ready = [request for request in small if any(request.upcoming())]  # the others have no turn to take now
     smallest_first = sorted(ready[1:], key=lambda request: request.next_work)
     return _fill(_Batch(tuning.max_batch_tokens / 2, tuning.pads), ready[:1] + smallest_first)
 
