@@ -13,6 +13,7 @@ from t5serve import Client, ServerError
 from tests.support.checkpoints import prose, save_t5
 from tests.support.reference import assert_close
 from tests.support.serving import encode, live, metric, wait_until
+from tests.support.sockets import Gate, threaded
 
 
 def test_a_refusal_is_a_server_error_with_its_status(tiny_bundle):
@@ -42,15 +43,18 @@ def test_another_kind_of_server_is_quoted():
 
 
 def test_a_full_server_is_asked_again(tiny_bundle):
-    texts = [prose(400)] * 30
+    gate = Gate()
+    input_ids = [[Gate.HELD] * 400] * 30
     with (
-        live(tiny_bundle, "--max-queue-tokens", 1) as server,
+        threaded(tiny_bundle, gate.wrap, max_queue_tokens=1) as server,
         Client(server.url) as client,
         ThreadPoolExecutor() as pool,
+        gate,
     ):
-        counts = pool.map(lambda _: len(client.encode(texts, pooling="mean")), range(3))
+        counts = pool.map(lambda _: len(client.encode(input_ids=input_ids, pooling="mean")), range(3))
+        wait_until(lambda: metric(server.client, 't5serve_requests_total{route="/encode",status="429"}') > 0)
+        gate.open()
         assert list(counts) == [30] * 3
-        assert metric(server.client, 't5serve_requests_total{route="/encode",status="429"}') > 0
 
 
 def test_50000_texts_in_one_call_through_a_restart(tiny_bundle, tiny):
