@@ -10,7 +10,8 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from t5serve.bundle.folder import FORMAT_VERSION, Bundle, is_bundle
+from t5serve.bundle.folder import Bundle, is_bundle
+from t5serve.bundle.manifest import FORMAT_VERSION
 from t5serve.bundle.source import ExportJob, ExportUnavailable
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.finding import Checkpoint, fetch_checkpoint

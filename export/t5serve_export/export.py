@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from t5serve.bundle import folder as bundle
-from t5serve.bundle.manifest import Manifest
+from t5serve.bundle.manifest import FORMAT_VERSION, Manifest
 from t5serve.bundle.source import Source
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import open_session
@@ -55,7 +55,7 @@ def _write_tokenizers(checkpoint: Checkpoint, folder: Path) -> None:
 
 def _describe(source: Source, checkpoint: Checkpoint) -> Manifest:
     return Manifest(
-        format_version=bundle.FORMAT_VERSION,
+        format_version=FORMAT_VERSION,
         model=source.name,
         revision=checkpoint.revision,
         requested_revision=source.revision,

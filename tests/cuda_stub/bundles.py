@@ -5,7 +5,7 @@ import safetensors.numpy
 import torch
 
 from t5serve.bundle import folder as files
-from t5serve.bundle.manifest import Architecture, Decoding, Manifest, Probe, Tokenization
+from t5serve.bundle.manifest import FORMAT_VERSION, Architecture, Decoding, Manifest, Probe, Tokenization
 from t5serve_export.graph.write import write_stack
 from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder
@@ -63,7 +63,7 @@ def write_bundle(folder, arch, precision, decoder=False):
     safetensors.numpy.save_file(bias, folder / files.BIAS)
 
     manifest = Manifest(
-        format_version=files.FORMAT_VERSION,
+        format_version=FORMAT_VERSION,
         model=folder.name,
         revision=None,
         precision=precision,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from t5serve.bundle import folder as bundle
 from t5serve.bundle.folder import Bundle
+from t5serve.bundle.manifest import FORMAT_VERSION
 from t5serve.errors import SetupError
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import open_session, probe_error
@@ -25,7 +26,7 @@ def migrate(older: Bundle, folder: Path) -> None:
             shutil.copyfile(older.folder / name, folder / name)
 
     fingerprints = [*older.manifest.migrated_from, older.fingerprint]
-    changes = {"format_version": bundle.FORMAT_VERSION, "migrated_from": fingerprints}
+    changes = {"format_version": FORMAT_VERSION, "migrated_from": fingerprints}
     manifest = older.manifest.model_copy(update=changes)
     encoder_weights = stored_weights(older, "encoder")
     decoder_weights = stored_weights(older, "decoder") if manifest.decoding else {}

@@ -11,11 +11,9 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
-from t5serve.bundle.manifest import Manifest
+from t5serve.bundle.manifest import FORMAT_VERSION, Manifest
 from t5serve.bundle.memory import check_room
 from t5serve.errors import SetupError
-
-FORMAT_VERSION = 3
 
 
 class StackFiles(NamedTuple):

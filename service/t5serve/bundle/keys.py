@@ -10,7 +10,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from t5serve.bundle.folder import FORMAT_VERSION, checksum, is_bundle
+from t5serve.bundle.folder import checksum, is_bundle
+from t5serve.bundle.manifest import FORMAT_VERSION
 from t5serve.bundle.source import Source
 
 # Raise this when the exporter reads some checkpoint differently, so that cached bundles are made again.

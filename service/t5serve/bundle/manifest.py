@@ -8,6 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+FORMAT_VERSION = 3
+
 Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Positions = Literal["relative", "learned", "sinusoidal"]
@@ -145,6 +147,7 @@ class Manifest(Frozen):
     tokenizer: str | None = None
     filename: str | None = None
     adapter: str | None = None
+    adapter_strength: float = 1.0
     precision: Precision
     architecture: Architecture
     tokenization: Tokenization
