@@ -5,15 +5,13 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 import httpx
-import numpy as np
 
+from t5serve_client import safetensors_codec
 from t5serve_client.errors import Remedy, ServerError
 from t5serve_client.results import BiasResult, DecodeResult, EncodeResult, Tensor, TokenizeResult
 from t5serve_client.stream import Route
 
 Result = TypeVar("Result", TokenizeResult, EncodeResult, DecodeResult, BiasResult)
-
-NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
 
 
 def read_results(route: Route, body: memoryview) -> list[Any]:
@@ -57,16 +55,10 @@ def read_error(response: httpx.Response, body: memoryview) -> ServerError:
 
 
 def _read_safetensors(body: memoryview) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A binary reply's JSON part, and its tensors. The library's reader would first need the body copied to bytes."""
-    header_end = 8 + int.from_bytes(body[:8], "little")
-    header = json.loads(bytes(body[8:header_end]))
-    reply = json.loads(header.pop("__metadata__")["response"])
-    tensors: dict[str, Tensor] = {}
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        values = np.frombuffer(body[header_end + start : header_end + end], NUMPY_TYPES[entry["dtype"]])
-        tensors[name] = values.reshape(entry["shape"]).copy()  # a view would keep the whole reply alive
-    return reply, tensors
+    """A binary reply's JSON part, and its tensors."""
+    views, metadata = safetensors_codec.unpack(body)
+    tensors = {name: view.copy() for name, view in views.items()}  # a view would keep the whole reply alive
+    return json.loads(metadata["response"]), tensors
 
 
 def _build(kind: type[Result], values: dict[str, Any]) -> Result:
