@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 from typing_extensions import Self, Unpack
@@ -46,15 +46,41 @@ class Methods(ABC):
         """One result for each text, in order, also for a single string."""
         return list(self.iter_encode(texts, progress=progress, **options))
 
+    @overload
     def iter_encode(
-        self, texts: Texts | None = None, *, progress: bool = False, **options: Unpack[EncodeOptions]
-    ) -> Generator[EncodeResult, None, None]:
+        self,
+        texts: Texts | None = None,
+        *,
+        return_errors: Literal[False] = False,
+        progress: bool = False,
+        **options: Unpack[EncodeOptions],
+    ) -> Generator[EncodeResult, None, None]: ...
+
+    @overload
+    def iter_encode(
+        self,
+        texts: Texts | None = None,
+        *,
+        return_errors: bool,
+        progress: bool = False,
+        **options: Unpack[EncodeOptions],
+    ) -> Generator[EncodeResult | Error, None, None]: ...
+
+    def iter_encode(
+        self,
+        texts: Texts | None = None,
+        *,
+        return_errors: bool = False,
+        progress: bool = False,
+        **options: Unpack[EncodeOptions],
+    ) -> Generator[EncodeResult | Error, None, None]:
         """Yields one result for each text of any iterable, in order and in bounded memory.
 
-        A refused text raises at its turn, after every earlier result has been yielded.
+        A text that is refused or fails raises at its turn. With `return_errors`, its `Error` is yielded instead, and
+        the iteration goes on. An error that is about no one text, such as a bad option, always raises.
         """
         _check_source(texts, options)
-        return self._results("encode", {"text": texts, **options}, progress)
+        return self._results("encode", {"text": texts, **options}, progress, return_errors)
 
     def decode(
         self, texts: Texts | None = None, *, progress: bool = False, **options: Unpack[DecodeOptions]
@@ -106,7 +132,9 @@ class Methods(ABC):
             raise self._refusal(str(bad), bad.name) from None
         return self._bias(query)
 
-    def _results(self, route: Route, arguments: Mapping[str, Any], progress: bool) -> Generator[Any, None, None]:
+    def _results(
+        self, route: Route, arguments: Mapping[str, Any], progress: bool, return_errors: bool = False
+    ) -> Generator[Any, None, None]:
         try:
             options, inputs, count = separate(arguments)
         except BadValue as bad:
@@ -121,7 +149,10 @@ class Methods(ABC):
             may_warn = route != "tokenize"
             for outcome in outcomes:
                 if isinstance(outcome, Error):
-                    raise outcome
+                    if not return_errors:
+                        raise outcome
+                    yield outcome
+                    continue
                 if may_warn and stream.unknown_share > SUSPICIOUS_UNKNOWN_SHARE:
                     may_warn = False
                     warnings.warn(UNREADABLE.format(stream.unknown_share), stacklevel=3)

@@ -22,6 +22,7 @@ class Edit(TypedDict, total=False):
 
 class SharedOptions(TypedDict, total=False):
     input_ids: Ids
+    attention_mask: Ids
     max_length: int
     truncate: bool
     output_attentions: bool
@@ -37,7 +38,6 @@ class SharedOptions(TypedDict, total=False):
 
 class EncodeOptions(SharedOptions, total=False):
     token_type_ids: Ids
-    attention_mask: Ids
     pooling: Literal["mean", "max", "first", "last", "model"]
     normalize: bool
     keep_encoding: bool

@@ -160,9 +160,8 @@ class Stream:
         return reply.outcome
 
     def _check_same_model(self, fingerprint: str) -> None:
-        """The part after the hyphen stands for the server's limits, which change no result."""
         self._fingerprint = self._fingerprint or fingerprint
-        if fingerprint.partition("-")[0] != self._fingerprint.partition("-")[0]:
+        if results_part(fingerprint) != results_part(self._fingerprint):
             cause = "The server changed its model or its settings during this call, and the results would mix the two."
             raise ServerError(f"{cause} Start again.", code="model_changed")
 
@@ -207,6 +206,11 @@ class Stream:
         error.index = only.index
         error.cause = f"was refused. {error.cause}"
         return [error]
+
+
+def results_part(model_id: str) -> str:
+    """The part of a server's `X-Model-Id` that decides results. What follows the hyphen stands for its limits."""
+    return model_id.partition("-")[0]
 
 
 def _halves(inputs: list[Input]) -> list[Request]:
