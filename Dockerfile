@@ -56,7 +56,9 @@ RUN pip install --no-cache-dir --constraint /requirements/constraints.txt --requ
     && ldconfig
 COPY --from=build /wheel /wheel
 RUN pip install --no-cache-dir --no-deps /wheel/*.whl
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
 ENV T5SERVE_DEVICE=cuda \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 

@@ -316,6 +316,9 @@ int cublasCreate_v2(void **handle) { return create_handle(handle); }
 int cublasLtCreate(void **handle) { return create_handle(handle); }
 int cudnnCreate(void **handle) { return create_handle(handle); }
 
+// The mode is logged in the place of the bytes.
+int cublasSetMathMode(void *handle, int mode) { return stub_log("call", NULL, mode, __func__); }
+
 int cudaStreamSynchronize(void *stream) { return stub_log("wait", stream, 0, __func__); }
 int cudaEventSynchronize(void *event) { return stub_log("wait", NULL, 0, __func__); }
 int cudaDeviceSynchronize(void) { return stub_log("wait", NULL, 0, __func__); }

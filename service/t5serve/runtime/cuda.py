@@ -1,14 +1,15 @@
-"""An NVIDIA GPU. The model runs there whole, or is refused: onnxruntime alone would fall back without failing."""
+"""An NVIDIA GPU. A model that cannot run on it is refused, where onnxruntime would silently fall back to the CPU."""
 
 import contextlib
 import logging
+import os
 import platform
 import threading
 
 import joblib
 import onnxruntime
 
-from t5serve.bundle.manifest import Architecture, Manifest, Precision
+from t5serve.bundle.manifest import Architecture, Decoding, Manifest, Precision
 from t5serve.errors import DeviceLost
 from t5serve.runtime.device import Device, Tuning
 from t5serve.runtime.gpu import Gpu, NoCuda, newest_cuda
@@ -22,13 +23,18 @@ PROVIDER = "CUDAExecutionProvider"
 TILING = Tiling(max_untiled=1024, tile_size=512, key_multiple=8)
 # Each batch has a stream of its own, so the GPU runs one while the host finishes the last and prepares the next.
 NUM_BULK_BATCHES = 2
-MOST_BATCH_TOKENS = 16384
-FEWEST_BATCH_TOKENS = 512
+MAX_BATCH_TOKENS = 16384
+MIN_BATCH_TOKENS = 512
+MAX_CACHE_TOKENS = 4 * MAX_BATCH_TOKENS
 VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 # The bits of `sdpa_kernel`. Left to itself an H100 takes cuDNN, which builds a plan for each new shape.
 FUSED_ATTENTION = 2
 UNFUSED_ATTENTION = 16
+
+# For a short text cuBLAS splits each sum into parts. By default it adds those up in fp16, where they can overflow before
+# `alpha` scales them down. This value of ORT_CUDA_GEMM_OPTIONS keeps them in fp32.
+NO_REDUCED_PRECISION_SUMS = "2"
 
 # onnxruntime's wheel for each CPU has kernels for these compute capabilities. A kernel also runs on later minor ones.
 CAPABILITIES = {
@@ -60,10 +66,15 @@ class Cuda(Device):
         self._sessions: list[onnxruntime.InferenceSession] = []
 
         spare_bytes = self._memory_beside_weights(manifest)
-        value_bytes = VALUE_BYTES[self.arithmetic(manifest.precision)]
+        cache_tokens = None
+        if manifest.decoding:
+            cache_tokens, cache_bytes = self._cache_size(manifest.decoding, spare_bytes // 2)
+            spare_bytes -= cache_bytes
+        value_bytes = self._value_bytes(manifest.precision)
         tokens = options.max_batch_tokens or batch_tokens(manifest.architecture, value_bytes, spare_bytes)
-        self.tuning = Tuning(tokens, NUM_BULK_BATCHES, TILING)
+        self.tuning = Tuning(tokens, NUM_BULK_BATCHES, TILING, cache_tokens)
         self._announce(manifest.precision)
+        os.environ["ORT_CUDA_GEMM_OPTIONS"] = NO_REDUCED_PRECISION_SUMS
         onnxruntime.preload_dlls()
 
     def arithmetic(self, precision: Precision) -> Precision:
@@ -99,7 +110,7 @@ class Cuda(Device):
             raise DeviceLost(f"The GPU has failed: {error}") from error
 
     def _shrink_arena(self, session: onnxruntime.InferenceSession) -> None:
-        """onnxruntime does that only after a run, so one is begun and cut short."""
+        """Free an arena's unused memory. onnxruntime does that only after a run, so one is started and terminated."""
         options = self.shrinking_options()
         options.terminate = True
         binding = session.io_binding()
@@ -107,11 +118,23 @@ class Cuda(Device):
         with self.binding_lock, contextlib.suppress(RuntimeError):
             session.run_with_iobinding(binding, options)
 
+    def _value_bytes(self, precision: Precision) -> int:
+        return VALUE_BYTES[self.arithmetic(precision)]
+
+    def _cache_size(self, decoding: Decoding, max_bytes: int) -> tuple[int, int]:
+        """The tokens and the bytes of the KV cache. onnxruntime rounds its tensors up to a power of two."""
+        arch = decoding.architecture
+        num_tensors = 2 * arch.num_layers
+        row_bytes = arch.attention_width * self._value_bytes(decoding.precision)
+        tensor_bytes = min(max_bytes // num_tensors, MAX_CACHE_TOKENS * row_bytes)
+        tensor_bytes = 2 ** tensor_bytes.bit_length() // 2
+        return tensor_bytes // row_bytes, num_tensors * tensor_bytes
+
     def _memory_beside_weights(self, manifest: Manifest) -> int:
         arithmetic = self.arithmetic(manifest.precision)
         weight_bytes = _num_weights(manifest.architecture, is_decoder=False) * VALUE_BYTES[arithmetic]
         if decoding := manifest.decoding:
-            value_bytes = VALUE_BYTES[self.arithmetic(decoding.precision)]
+            value_bytes = self._value_bytes(decoding.precision)
             weight_bytes += _num_weights(decoding.architecture, is_decoder=True) * value_bytes
         free_bytes = self._gpu.free_memory()
         if weight_bytes < free_bytes:
@@ -130,12 +153,14 @@ class Cuda(Device):
 
     def _announce(self, precision: Precision) -> None:
         log.info("Device: cuda, the %s, with batches of up to %d tokens.", self._gpu.name, self.tuning.max_batch_tokens)
+        if self.tuning.cache_tokens:
+            log.info("Its KV cache holds %d tokens.", self.tuning.cache_tokens)
         if self.arithmetic(precision) == "fp32":
             log.info("It computes in fp32. --precision %s uses its tensor cores.", self._best_16_bits)
 
 
 def find_gpu(device: str, precision: Precision) -> Gpu:
-    """Refuse what cannot work, as far as that shows without a model."""
+    """Open the GPU, and refuse it if the precision, the driver or onnxruntime cannot work with it."""
     if precision == "int8":
         raise NoCuda("int8 runs only on a CPU. For a GPU, export with --precision bf16.")
     if PROVIDER not in onnxruntime.get_available_providers():
@@ -156,7 +181,7 @@ def _check_driver() -> None:
 
 
 def _check_kernels(gpu: Gpu) -> None:
-    """Without them the model would load, and its first run would fail."""
+    """Refuse a GPU that onnxruntime has no kernels for. The model would load there, and fail in its first run."""
     capabilities = CAPABILITIES[platform.machine()]
     major, minor = gpu.capability
     if not any((major, 0) <= capability <= (major, minor) for capability in capabilities):
@@ -168,17 +193,17 @@ def _check_kernels(gpu: Gpu) -> None:
 
 
 def batch_tokens(arch: Architecture, value_bytes: int, spare_bytes: int) -> int:
-    """The largest power of two at which all the batches that run at once fit."""
-    # One more batch stands for the lane of small requests and the KV cache. The arena grows by doubling.
+    """The default batch size: the largest power of two at which all the batches that run at once fit."""
+    # One more batch stands for the lane of small requests. The arena grows by doubling.
     batch_bytes = spare_bytes / (NUM_BULK_BATCHES + 1) / 2
-    tokens = MOST_BATCH_TOKENS
-    while tokens > FEWEST_BATCH_TOKENS and tokens * bytes_per_token(arch, value_bytes) > batch_bytes:
+    tokens = MAX_BATCH_TOKENS
+    while tokens > MIN_BATCH_TOKENS and tokens * bytes_per_token(arch, value_bytes) > batch_bytes:
         tokens //= 2
     return tokens
 
 
 def bytes_per_token(arch: Architecture, value_bytes: int) -> int:
-    """What a layer holds at its peak. The layers take turns in the same memory."""
+    """The activations that one layer holds for a token at its peak. Every layer reuses the same memory."""
     residual_stream = 4 * arch.d_model * 4  # in float32: itself, its norm, an update and their sum
     attention = 8 * arch.attention_width  # queries, keys, values and the result, each packed and padded
     feed_forward = 3 * arch.d_ff

@@ -30,7 +30,7 @@ class DecoderInput:
     taps: Collection[str] = ()  # `cross_keys.i` has the source's rows, in the first step only
     head_mask: Floats | None = None
     cross_head_mask: Floats | None = None
-    only_differences: bool = False  # between its scores are read, so they may all be off by one constant
+    only_differences: bool = False  # only differences between its scores are read, so they need no softmax
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class DecoderOutput:
 
 class DecoderGraph:
     def __init__(self, graph: Graph, arch: Architecture, bias: AttentionBias, tiling: Tiling | None) -> None:
-        """`tiling` is None with the native kernels."""
+        """Wrap a loaded decoder. `tiling` is None with the native kernels."""
         self._graph = graph
         self._arch = arch
         self._causal_bias = bias.causal()
@@ -51,8 +51,11 @@ class DecoderGraph:
         self._tiling = tiling
         self._pool = CachePool(arch, graph.allocate)
 
+    def reserve_cache(self, num_tokens: int) -> None:
+        self._pool.reserve(num_tokens)
+
     def open_cache(self, source_length: int, max_target_length: int) -> KVCache:
-        return self._pool.take(source_length, max_target_length)
+        return self._pool.allocate(source_length, max_target_length)
 
     def run(self, sequences: Sequence[DecoderInput]) -> list[DecoderOutput]:
         outputs: dict[int, DecoderOutput] = {}
@@ -61,7 +64,7 @@ class DecoderGraph:
         return [outputs[index] for index in range(len(sequences))]
 
     def _groups(self, sequences: Sequence[DecoderInput]) -> Iterator[tuple[Slab, list[int]]]:
-        """The sequences that can share a run of the graph. As a rule that is all of them."""
+        """Group the sequences that can share a run of the graph. Usually that is all of them."""
         by_slab: dict[Slab, list[int]] = {}
         most_keys = 1
         for index, sequence in enumerate(sequences):
@@ -77,7 +80,7 @@ class DecoderGraph:
         rows = row_ranges([len(sequence.ids) for sequence in sequences])
         selection = _select_taps(sequences, rows)
         inputs = self._token_inputs(sequences) | self._attention_inputs(sequences) | selection.inputs()
-        inputs |= _wanted_logprobs(sequences)
+        inputs |= _logprob_inputs(sequences)
         outputs = self._graph.run(["scores", "best_ids", "best_scores", *selection.rows], inputs, slab.tensors)
 
         results = []
@@ -141,8 +144,8 @@ def _select_taps(sequences: Sequence[DecoderInput], rows: Sequence[Integers]) ->
     return selection
 
 
-def _wanted_logprobs(sequences: Sequence[DecoderInput]) -> Arrays:
-    """As many for every token as any sequence wants, and at least one."""
+def _logprob_inputs(sequences: Sequence[DecoderInput]) -> Arrays:
+    """The inputs that select log-probabilities. Every token gets as many as any sequence wants, and at least one."""
     num_tokens = sum(len(sequence.ids) for sequence in sequences)
     most_scored = max(1, *(sequence.scored_ids.shape[1] for sequence in sequences))
     scored_ids = np.zeros((num_tokens, most_scored), np.int64)

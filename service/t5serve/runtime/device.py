@@ -13,9 +13,12 @@ from t5serve.runtime.layout import Tiling
 
 @dataclass(frozen=True)
 class Tuning:
+    """The sizes of batches and caches that suit a device."""
+
     max_batch_tokens: int
     num_bulk_batches: int  # how many may run at once, beside one of small requests
     tiling: Tiling | None  # None with the native kernels, which need no padded batch
+    cache_tokens: int | None = None  # what the KV cache holds; None if it grows in the host's memory
 
     @property
     def pads(self) -> bool:
@@ -35,7 +38,7 @@ class Device(ABC):
 
     @abstractmethod
     def arithmetic(self, precision: Precision) -> Precision:
-        """What it computes in, for weights of that precision."""
+        """The precision that the device computes in, for weights of the given one."""
 
     @abstractmethod
     def load(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession: ...
@@ -45,7 +48,7 @@ class Device(ABC):
         return
 
     def shrinking_options(self) -> onnxruntime.RunOptions:
-        """After a run with these, onnxruntime gives back the memory that no run is using."""
+        """Options that make onnxruntime free its unused memory after the run."""
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self.arena)
         return options

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of a GPU. onnxruntime tells none of this."""
+"""Ask NVIDIA's driver for a GPU's name, capability, memory and health, which onnxruntime does not report."""
 
 import ctypes
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ COMPUTE_CAPABILITY_ATTRIBUTES = (75, 76)  # the major and the minor
 
 
 class NoCuda(SetupError):
-    """Its message says why, in the middle of a sentence."""
+    """CUDA cannot be used. The message is a clause that follows "because" or "but"."""
 
 
 class Gpu:
@@ -36,7 +36,7 @@ class Gpu:
         return total - free
 
     def is_lost(self) -> bool:
-        """A fatal error has many spellings, but after any of them every wait for the GPU fails."""
+        """Whether the GPU has had a fatal error. Their messages vary, but after any of them synchronizing fails."""
         try:
             with self._context():
                 _call("cuCtxSynchronize")
@@ -45,7 +45,7 @@ class Gpu:
         return False
 
     def _memory(self) -> tuple[int, int]:
-        """In bytes."""
+        """The free and the total memory, in bytes."""
         free = ctypes.c_size_t()
         total = ctypes.c_size_t()
         with self._context():
@@ -54,7 +54,7 @@ class Gpu:
 
     @contextmanager
     def _context(self) -> Iterator[None]:
-        """The primary context, which onnxruntime uses too."""
+        """Enter the primary context, which onnxruntime uses too."""
         context = ctypes.c_void_p()
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._handle)
         _call("cuCtxPushCurrent_v2", context)
@@ -70,7 +70,7 @@ class Gpu:
 
 
 def newest_cuda() -> tuple[int, int]:
-    """The newest version that the driver supports, which nvidia-smi shows too."""
+    """The newest version of CUDA that the driver supports, which nvidia-smi shows too."""
     version = ctypes.c_int()
     _call("cuDriverGetVersion", ctypes.byref(version))
     return version.value // 1000, version.value % 1000 // 10

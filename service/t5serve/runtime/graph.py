@@ -31,16 +31,15 @@ class Graph:
         self._shrinking = device.shrinking_options()
 
     def allocate(self, num_rows: int, width: int) -> OrtValue:
-        """A cache on the device, with nothing written to it."""
-        description = ([num_rows, width], ONNX_TYPES[self._arithmetic], *self._device.place)
+        """Allocate one of the KV cache's tensors on the device, with nothing written to it."""
+        element_type = ONNX_TYPES[self._arithmetic]
         try:
-            return OrtValue.ortvalue_from_shape_and_type(*description)
-        except RuntimeError as error:
-            self._device.recover(error)
-        return OrtValue.ortvalue_from_shape_and_type(*description)  # the queue tries a batch again, but not this
+            return OrtValue.ortvalue_from_shape_and_type([num_rows, width], element_type, *self._device.place)
+        except RuntimeError as error:  # onnxruntime has no class for it
+            raise MemoryError(f"There is no memory for a KV cache of {num_rows} tokens.") from error
 
     def run(self, outputs: list[str], inputs: Arrays, caches: Mapping[str, OrtValue] | None = None) -> Arrays:
-        """`caches` are updated in place."""
+        """Run the graph, and return the named outputs. `caches` are updated in place."""
         is_outsize = len(inputs["input_ids"]) > OUTSIZE_BATCHES * self._device.tuning.max_batch_tokens
         options = self._shrinking if is_outsize else None
         try:

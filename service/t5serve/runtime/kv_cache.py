@@ -1,7 +1,8 @@
 """The decoder's KV cache, which stays on the device and is written in place.
 
-Its memory comes in slabs of rows. A sequence takes the rows that it may need from one slab, wherever they are free,
-and attention is told which they are. So sequences join and leave without anything being moved.
+The pool is made of slabs, which have a row for each token. A sequence takes all the rows that it may need from one
+slab, wherever they are free, and attention is told which they are. So sequences join and leave without anything being
+moved. On a GPU the pool is one slab, which is reserved at load. On a CPU it grows and shrinks with the load.
 """
 
 import threading
@@ -14,13 +15,18 @@ from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Integers
 from t5serve.runtime.packing import tap_names
 
-SLAB_VALUES = 2**28  # a host spends memory only on the rows that have been written
+# A growing pool's first slab and its largest, in values. Only a sequence that needs more gets a larger one.
+FIRST_SLAB_VALUES = 2**22
+SLAB_VALUES = 2**28
 
 
 class Slab:
     def __init__(self, tensors: dict[str, OrtValue], num_rows: int) -> None:
         self.tensors = tensors  # [rows, heads * d_kv], for the keys and the values of each layer
         self.is_free = np.ones(num_rows, bool)
+
+    def __len__(self) -> int:
+        return len(self.is_free)
 
 
 class KVCache:
@@ -33,39 +39,56 @@ class KVCache:
         self.target = target
 
     def release(self) -> None:
-        self._pool.give_back(self)
+        self._pool.free(self)
 
 
 class CachePool:
-    def __init__(self, arch: Architecture, allocate: Callable[[int, int], OrtValue]) -> None:
+    def __init__(self, arch: Architecture, allocate_tensor: Callable[[int, int], OrtValue]) -> None:
         self._names = tap_names(("keys", "values"), arch.num_layers)
         self._width = arch.attention_width
-        self._usual_rows = min(2**16, SLAB_VALUES // (len(self._names) * self._width))
-        self._allocate = allocate
+        values_per_row = len(self._names) * self._width
+        self._max_slab_rows = min(2**16, SLAB_VALUES // values_per_row)
+        self._first_slab_rows = min(self._max_slab_rows, FIRST_SLAB_VALUES // values_per_row)
+        self._allocate_tensor = allocate_tensor
         self._slabs: list[Slab] = []
+        self._is_fixed = False
         self._lock = threading.Lock()
 
-    def take(self, source_length: int, target_length: int) -> KVCache:
-        count = source_length + target_length
+    def reserve(self, num_rows: int) -> None:
+        """Allocate the whole pool now. From here on it neither grows nor shrinks."""
+        self._add_slab(num_rows)
+        self._is_fixed = True
+
+    def allocate(self, source_length: int, target_length: int) -> KVCache:
+        num_rows = source_length + target_length
         with self._lock:
-            slab = self._slab_with_room(count)
-            rows = np.flatnonzero(slab.is_free)[:count].copy()
+            slab = self._slab_with_room(num_rows)
+            rows = np.flatnonzero(slab.is_free)[:num_rows].copy()
             slab.is_free[rows] = False
         return KVCache(self, slab, rows[:source_length], rows[source_length:])
 
-    def give_back(self, rows: KVCache) -> None:
-        slab = rows.slab
+    def free(self, cache: KVCache) -> None:
+        """Take a sequence's rows back, and drop the empty slabs, but for the largest of a usual size."""
         with self._lock:
-            slab.is_free[rows.source] = True
-            slab.is_free[rows.target] = True
-            is_worth_keeping = slab is self._slabs[0] and len(slab.is_free) == self._usual_rows
-            if slab.is_free.all() and not is_worth_keeping:
-                self._slabs.remove(slab)
+            cache.slab.is_free[cache.source] = True
+            cache.slab.is_free[cache.target] = True
+            if self._is_fixed:
+                return
+            usual = [slab for slab in self._slabs if len(slab) <= self._max_slab_rows]
+            kept = max(usual, key=len, default=None)
+            self._slabs = [slab for slab in self._slabs if slab is kept or not slab.is_free.all()]
 
-    def _slab_with_room(self, count: int) -> Slab:
-        for slab in self._slabs:
-            if np.count_nonzero(slab.is_free) >= count:
+    def _slab_with_room(self, num_rows: int) -> Slab:
+        """Each slab takes a run of the graph, so sequences gather in the largest, and a new one is larger still."""
+        for slab in sorted(self._slabs, key=len, reverse=True):
+            if np.count_nonzero(slab.is_free) >= num_rows:
                 return slab
-        num_rows = max(count, self._usual_rows)
-        self._slabs.append(Slab({name: self._allocate(num_rows, self._width) for name in self._names}, num_rows))
+        if self._is_fixed:
+            raise MemoryError(f"The KV cache has no room for {num_rows} more tokens.")
+        grown = max(self._first_slab_rows, 4 * sum(map(len, self._slabs)))
+        return self._add_slab(max(num_rows, min(grown, self._max_slab_rows)))
+
+    def _add_slab(self, num_rows: int) -> Slab:
+        tensors = {name: self._allocate_tensor(num_rows, self._width) for name in self._names}
+        self._slabs.append(Slab(tensors, num_rows))
         return self._slabs[-1]
