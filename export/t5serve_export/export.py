@@ -4,11 +4,11 @@ from pathlib import Path
 
 from t5serve.bundle import folder as bundle
 from t5serve.bundle.manifest import FORMAT_VERSION, Manifest
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import open_session
 from t5serve_export.calibration import calibrate
-from t5serve_export.checkpoint.finding import Checkpoint
+from t5serve_export.checkpoint.loader import Checkpoint
 from t5serve_export.checkpoint.tokenizer import describe_tokenizer, save_tokenizer
 from t5serve_export.checkpoint.weights import save_bias, save_modules, stack_weights
 from t5serve_export.progress import note, step
@@ -18,20 +18,20 @@ from t5serve_export.verify.decoder_check import DecoderTooRough
 from t5serve_export.verify.reference import Reference, run_reference
 
 
-def write_bundle(source: Source, checkpoint: Checkpoint, folder: Path) -> Manifest:
+def write_bundle(options: ExportOptions, checkpoint: Checkpoint, folder: Path) -> Manifest:
     """Fill an empty folder. The manifest comes last, once the rest has passed the check."""
     # These read no data, so a checkpoint with a faulty tensor is refused before anything long begins.
     encoder_weights = stack_weights(checkpoint, "encoder")
     decoder_weights = stack_weights(checkpoint, "decoder") if checkpoint.decoding else {}
 
     _write_tokenizers(checkpoint, folder)
-    manifest = _describe(source, checkpoint)
+    manifest = _describe(options, checkpoint)
     save_bias(checkpoint, folder / bundle.BIAS)
     save_modules(checkpoint, folder / bundle.MODULES)
     calibration = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
     write_encoder(manifest, encoder_weights, calibration, folder)
     if checkpoint.decoding:
-        manifest = write_decoder(manifest, decoder_weights, source.precision, calibration, folder)
+        manifest = write_decoder(manifest, decoder_weights, options.precision, calibration, folder)
 
     with step("Running transformers"):
         reference = run_reference(checkpoint)
@@ -53,17 +53,17 @@ def _write_tokenizers(checkpoint: Checkpoint, folder: Path) -> None:
         save_tokenizer(tokenizer, vocab_size, folder / bundle.TARGET_TOKENIZER, target=True)
 
 
-def _describe(source: Source, checkpoint: Checkpoint) -> Manifest:
+def _describe(options: ExportOptions, checkpoint: Checkpoint) -> Manifest:
     return Manifest(
         format_version=FORMAT_VERSION,
-        model=source.name,
+        model=options.name,
         revision=checkpoint.revision,
-        requested_revision=source.revision,
-        subfolder=source.subfolder,
-        tokenizer=source.tokenizer,
-        filename=source.filename,
+        requested_revision=options.revision,
+        subfolder=options.subfolder,
+        tokenizer=options.tokenizer,
+        filename=options.filename,
         adapter=checkpoint.adapter,
-        precision=source.precision,
+        precision=options.precision,
         architecture=checkpoint.architecture,
         tokenization=describe_tokenizer(checkpoint.tokenizer),
         sentence=checkpoint.sentence.model if checkpoint.sentence else None,

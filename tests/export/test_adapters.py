@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import transformers as hf
 
-from tests.export.comparing import assert_read_as, assert_serves, edit_json, opened, refusal_of
+from tests.export.helpers import assert_read_as, assert_serves, edit_json, export_error, open_checkpoint
 from tests.support.checkpoints import GATED, save_cross_encoder, save_t5
 from tests.support.serving import in_process
 
@@ -41,12 +41,12 @@ def test_a_named_adapter_is_merged_and_shown(bundle_of, tiny_checkpoint, tmp_pat
 
 def test_an_adapter_as_model_or_beside_the_weights_is_merged_once(tiny_checkpoint, tmp_path):
     merged = save_adapter(tmp_path / "alone", tiny_checkpoint)
-    assert_read_as(opened(tmp_path / "alone", decoder=True), merged)
+    assert_read_as(open_checkpoint(tmp_path / "alone", decoder=True), merged)
 
     both = shutil.copytree(tiny_checkpoint, tmp_path / "both")
     shutil.copytree(tmp_path / "alone", both, dirs_exist_ok=True)
-    assert_read_as(opened(both), merged)
-    assert_read_as(opened(both, adapter=both), merged)
+    assert_read_as(open_checkpoint(both), merged)
+    assert_read_as(open_checkpoint(both, adapter=both), merged)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_an_adapter_as_model_or_beside_the_weights_is_merged_once(tiny_checkpoin
 )
 def test_pefts_settings(tiny_checkpoint, tmp_path, settings):
     merged = save_adapter(tmp_path, tiny_checkpoint, hf.T5EncoderModel, **settings)
-    assert_read_as(opened(tiny_checkpoint, adapter=tmp_path), merged)
+    assert_read_as(open_checkpoint(tiny_checkpoint, adapter=tmp_path), merged)
 
 
 def held_in(**modules):
@@ -87,20 +87,20 @@ def test_an_adapter_from_another_level_of_the_model(tiny_checkpoint, tmp_path, l
     model = hf.T5EncoderModel.from_pretrained(tiny_checkpoint)
     settings = {"alpha_pattern": {"v": 20}, "modules_to_save": ["final_layer_norm"]}
     train_adapter(tmp_path, level(model), **settings)  # PEFT merges in place
-    assert_read_as(opened(tiny_checkpoint, adapter=tmp_path), model.requires_grad_(False))
+    assert_read_as(open_checkpoint(tiny_checkpoint, adapter=tmp_path), model.requires_grad_(False))
 
 
 def test_a_stacks_adapter_for_another_model_is_refused(tiny_checkpoint, tmp_path):
     deeper = hf.T5EncoderModel.from_pretrained(save_t5(tmp_path / "other", **GATED | {"num_layers": 3}))
     train_adapter(tmp_path / "lora", deeper.encoder)
-    assert "does not fit this model" in refusal_of(tiny_checkpoint, adapter=tmp_path / "lora")
+    assert "does not fit this model" in export_error(tiny_checkpoint, adapter=tmp_path / "lora")
 
 
 def test_an_adapter_can_replace_a_cross_encoders_head(tmp_path):
     base = save_cross_encoder(tmp_path / "base")
     settings = {"target_modules": ["query", "dense"], "task_type": "SEQ_CLS", "bias": "all"}
     merged = save_adapter(tmp_path / "lora", base, hf.BertForSequenceClassification, **settings)
-    checkpoint = opened(tmp_path / "lora")
+    checkpoint = open_checkpoint(tmp_path / "lora")
     assert checkpoint.classifier is not None
     for name, weight in merged.named_parameters():
         torch.testing.assert_close(checkpoint.tensors[name.removeprefix("bert.")].read(), weight)
@@ -109,7 +109,7 @@ def test_an_adapter_can_replace_a_cross_encoders_head(tmp_path):
 @pytest.mark.parametrize("sizes", [{"d_model": 16}, {"num_layers": 1}, {"num_layers": 3}], ids=str)
 def test_an_adapter_for_another_model_is_refused(tiny_checkpoint, tmp_path, sizes):
     save_adapter(tmp_path / "lora", save_t5(tmp_path / "other", **GATED | sizes))
-    assert "does not fit this model" in refusal_of(tiny_checkpoint, adapter=tmp_path / "lora")
+    assert "does not fit this model" in export_error(tiny_checkpoint, adapter=tmp_path / "lora")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_an_adapter_for_another_model_is_refused(tiny_checkpoint, tmp_path, size
 def test_what_cannot_be_merged_is_refused_by_name(tiny_checkpoint, tmp_path, entries, cause):
     save_adapter(tmp_path, tiny_checkpoint)
     edit_json(tmp_path / "adapter_config.json", **entries)
-    assert cause in refusal_of(tmp_path)
+    assert cause in export_error(tmp_path)
 
 
 def test_an_adapter_in_a_bin_file(tiny_checkpoint, tmp_path):
@@ -134,7 +134,7 @@ def test_an_adapter_in_a_bin_file(tiny_checkpoint, tmp_path):
     saved = tmp_path / "adapter_model.safetensors"
     torch.save(safetensors.torch.load(saved.read_bytes()), saved.with_suffix(".bin"))
     saved.unlink()
-    assert_read_as(opened(tmp_path), merged)
+    assert_read_as(open_checkpoint(tmp_path), merged)
 
 
 @pytest.mark.parametrize(("dropped", "cause"), [("lora_B", "no matching lora_A and lora_B"), ("lora_", "no LoRA")])
@@ -143,8 +143,8 @@ def test_an_adapter_that_lacks_tensors_is_refused(tiny_checkpoint, tmp_path, dro
     saved = tmp_path / "adapter_model.safetensors"
     tensors = safetensors.torch.load(saved.read_bytes())
     safetensors.torch.save_file({name: tensor for name, tensor in tensors.items() if dropped not in name}, saved)
-    assert cause in refusal_of(tmp_path)
+    assert cause in export_error(tmp_path)
 
 
 def test_a_folder_that_is_no_adapter_is_refused(tiny_checkpoint):
-    assert "not a PEFT adapter" in refusal_of(tiny_checkpoint, adapter=tiny_checkpoint)
+    assert "not a PEFT adapter" in export_error(tiny_checkpoint, adapter=tiny_checkpoint)

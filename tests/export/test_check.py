@@ -14,12 +14,12 @@ from t5serve.runtime.session import open_session
 from t5serve_export.verify.check import check_bundle
 from t5serve_export.verify.decoder_check import DecoderTooRough
 from t5serve_export.verify.reference import run_reference
-from tests.export.comparing import opened
+from tests.export.helpers import open_checkpoint
 from tests.support.checkpoints import save_cross_encoder
 
 
 def reference_of(folder, **options):
-    checkpoint = opened(folder, **options)
+    checkpoint = open_checkpoint(folder, **options)
     return run_reference(checkpoint)
 
 
@@ -86,7 +86,7 @@ def test_a_cross_encoders_difference_is_caught(bundle_of, tmp_path):
 
 
 def test_the_reference_holds_one_weight_at_a_time(tiny_checkpoint):
-    checkpoint = opened(tiny_checkpoint, decoder=True)
+    checkpoint = open_checkpoint(tiny_checkpoint, decoder=True)
     storages = weakref.WeakSet()
     counts = []
 

@@ -12,13 +12,13 @@ import torch
 
 from t5serve.bundle.cache import export
 from t5serve.bundle.folder import Bundle
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
-from t5serve_export.checkpoint.finding import fetch_checkpoint
+from t5serve_export.checkpoint.loader import fetch_checkpoint
 from t5serve_export.checkpoint.weights import stack_weights
 from t5serve_export.staging import exclusive
 from tests.compatibility.second_program import BUNDLES
-from tests.export.comparing import refusal_of
+from tests.export.helpers import export_error
 from tests.support.reference import assert_close
 from tests.support.serving import T5SERVE, encode, in_process, live, on_a_full_disk, refusal, wait_until
 
@@ -34,7 +34,7 @@ def test_two_exports_at_once_give_one_whole_bundle(tmp_path, exporter_in_process
     output = tmp_path / "out dir" / "bundle"
     with subprocess.Popen([*T5SERVE, "export", QUICK_SOURCE, "--output", output]) as first:
         wait_until(output.with_name(".bundle.partial").exists)
-        export(Source(model=str(QUICK_SOURCE)), output)
+        export(ExportOptions(model=str(QUICK_SOURCE)), output)
     assert first.returncode == 0
     assert visible(output.parent) == ["bundle"]
     with in_process(output) as client:
@@ -43,7 +43,7 @@ def test_two_exports_at_once_give_one_whole_bundle(tmp_path, exporter_in_process
 
 def test_a_bundle_names_no_path_and_can_be_moved(tiny_checkpoint, tmp_path, exporter_in_process):
     checkpoint, output = shutil.copytree(tiny_checkpoint, tmp_path / "tiny"), tmp_path / "bundle"
-    export(Source(model=str(checkpoint)), output)
+    export(ExportOptions(model=str(checkpoint)), output)
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in output.iterdir())
 
     shutil.rmtree(checkpoint)
@@ -66,9 +66,9 @@ def test_a_killed_export_leaves_the_existing_bundle_alone(tiny_bundle, tmp_path,
 def test_an_export_replaces_nothing_but_a_bundle(tiny_checkpoint, tmp_path, exporter_in_process):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(SetupError, match=r"holds notes\.txt"):
-        export(Source(model=str(tiny_checkpoint)), tmp_path)
+        export(ExportOptions(model=str(tiny_checkpoint)), tmp_path)
     with pytest.raises(SetupError, match="is a file"):
-        export(Source(model=str(tiny_checkpoint)), tmp_path / "notes.txt")
+        export(ExportOptions(model=str(tiny_checkpoint)), tmp_path / "notes.txt")
     assert visible(tmp_path) == ["notes.txt"]
 
 
@@ -110,7 +110,7 @@ def test_a_missing_or_unexpected_tensor_stops_the_export(tiny_checkpoint, tmp_pa
     change(tensors)
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(SetupError, match=cause):
-        stack_weights(fetch_checkpoint(Source(model=str(folder))), "encoder")
+        stack_weights(fetch_checkpoint(ExportOptions(model=str(folder))), "encoder")
 
 
 def test_the_exporters_process_gives_its_refusal_as_one_line(tmp_path):
@@ -121,4 +121,4 @@ def test_the_exporters_process_gives_its_refusal_as_one_line(tmp_path):
 @pytest.mark.parametrize("model_type", ["longt5", "t5gemma"])
 def test_another_architecture_is_refused_by_name(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    assert f"'{model_type}'" in refusal_of(tmp_path)
+    assert f"'{model_type}'" in export_error(tmp_path)

@@ -11,9 +11,9 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
-from t5serve_export.checkpoint.finding import fetch_checkpoint
+from t5serve_export.checkpoint.loader import fetch_checkpoint
 from t5serve_export.checkpoint.tensor_files import read_tensors
 from tests.support.checkpoints import prose, save_byt5, save_codet5, save_mt5, save_prot_t5, save_t5, save_umt5
 from tests.support.reference import assert_close, plain_reference
@@ -91,7 +91,7 @@ def test_decoder_is_suggested_only_where_the_checkpoint_has_one(bundle_of, check
 def test_only_the_shards_that_are_needed_are_read(checkpoint_of):
     folder = checkpoint_of(save_umt5)
     shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    names = {path.name for path in fetch_checkpoint(Source(model=str(folder))).weight_files}
+    names = {path.name for path in fetch_checkpoint(ExportOptions(model=str(folder))).weight_files}
     assert {shards[name] for name in shards if name.startswith("encoder.")} <= names < set(shards.values())
 
 
@@ -101,14 +101,14 @@ def test_a_diffusers_layout(bundle_of, tiny_checkpoint, tiny, tmp_path):
     hf.AutoTokenizer.from_pretrained(tiny_checkpoint).save_pretrained(pipeline / "tokenizer_2")
     with in_process(bundle_of(pipeline, subfolder="text_encoder_2", tokenizer="tokenizer_2")) as client:
         assert_close(encode(client, text="Hello")[0]["encoding"], encode(tiny, text="Hello")[0]["encoding"])
-    paired = fetch_checkpoint(Source(model=str(pipeline), subfolder="text_encoder_2"))
+    paired = fetch_checkpoint(ExportOptions(model=str(pipeline), subfolder="text_encoder_2"))
     assert paired.tokenizer.name_or_path.endswith("tokenizer_2")
 
     shutil.rmtree(pipeline / "tokenizer_2")
     with pytest.raises(SetupError, match="--tokenizer"):
-        fetch_checkpoint(Source(model=str(pipeline), subfolder="text_encoder_2"))
+        fetch_checkpoint(ExportOptions(model=str(pipeline), subfolder="text_encoder_2"))
     with pytest.raises(SetupError, match="--subfolder"):
-        fetch_checkpoint(Source(model=str(pipeline)))
+        fetch_checkpoint(ExportOptions(model=str(pipeline)))
 
 
 def test_a_checkpoints_code_is_never_run(tmp_path):

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from t5serve_export import progress
-from tests.export.comparing import edit_json, opened, refusal_of
+from tests.export.helpers import edit_json, export_error, open_checkpoint
 from tests.export.test_gguf import FILE as GGUF_FILE
 from tests.support.serving import refusal
 
@@ -74,7 +74,7 @@ def test_filename_downloads_that_file_alone_and_shows_progress(hub, monkeypatch,
         shutil.copy(GGUF_FILE, folder / name)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     with progress.step("Opening"):
-        assert opened("someone/t5-gguf", filename="t5-Q4.gguf").revision == COMMIT
+        assert open_checkpoint("someone/t5-gguf", filename="t5-Q4.gguf").revision == COMMIT
     assert hub.downloads == {"t5-Q4.gguf"}
     assert "Opening: downloading t5-Q4.gguf, 100%" in capsys.readouterr().err
 
@@ -96,36 +96,36 @@ def test_a_fault_in_a_small_file_is_found_before_any_weights_come_down(hub, tiny
     (folder / "model.safetensors").rename(folder / filename)
     spoil(folder)
 
-    assert cause in refusal_of("someone/t5", filename=filename)
+    assert cause in export_error("someone/t5", filename=filename)
     assert filename not in hub.downloads
 
 
 def test_a_tokenizer_for_a_larger_model_is_found_before_the_weights_come_down(hub, tiny_checkpoint):
     edit_json(shutil.copytree(tiny_checkpoint, hub.root / "someone/t5") / "config.json", vocab_size=100)
-    assert "embeddings for 100" in refusal_of("someone/t5")
+    assert "embeddings for 100" in export_error("someone/t5")
     assert "model.safetensors" not in hub.downloads
 
 
 def test_a_downloaded_model_is_read_offline(hub, tiny_checkpoint, monkeypatch):
     shutil.copytree(tiny_checkpoint, hub.root / "someone/t5")
-    online = opened("someone/t5")
+    online = open_checkpoint("someone/t5")
     shutil.rmtree(hub.root)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    offline = opened("someone/t5")
+    offline = open_checkpoint("someone/t5")
     assert (offline.revision, offline.weight_files) == (COMMIT, online.weight_files)
     assert offline.tokenizer("the cat") == online.tokenizer("the cat")
-    assert "not in Hugging Face's cache" in refusal_of("someone/other")
+    assert "not in Hugging Face's cache" in export_error("someone/other")
 
 
 def test_a_gated_model_says_to_accept_its_terms(hub, tiny_checkpoint):
     shutil.copytree(tiny_checkpoint, hub.root / "gated/t5")
-    assert "Accept its terms" in refusal_of("gated/t5")
+    assert "Accept its terms" in export_error("gated/t5")
 
 
 @pytest.mark.parametrize("name", ["models/t5xxl_fp16.safetensors", "/no/such/folder"])
 def test_an_unknown_model_is_refused_by_name(hub, name):
-    assert f"'{name}' is not a file, a folder or a model" in refusal_of(name)
+    assert f"'{name}' is not a file, a folder or a model" in export_error(name)
 
 
 def test_a_server_for_an_unknown_model_says_so_and_leaves_nothing(hub, tmp_path):
@@ -142,4 +142,4 @@ def test_instructor_leaves_the_prompt_out_by_its_name(hub, tiny_checkpoint, name
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
-    assert opened(name).sentence.model.pool_prompt == pool_prompt
+    assert open_checkpoint(name).sentence.model.pool_prompt == pool_prompt

@@ -9,9 +9,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
-from t5serve_export.checkpoint.finding import fetch_checkpoint
+from t5serve_export.checkpoint.loader import fetch_checkpoint
 from t5serve_export.verify.samples import PROSE
 from tests.support.checkpoints import FLAN_SMALL, prose
 from tests.support.reference import assert_close
@@ -142,4 +142,4 @@ def test_what_cannot_be_applied_is_refused(saved, tmp_path, name, old, new, caus
     (folder / "2_Dense/model.safetensors").touch()
     (folder / name).write_text((folder / name).read_text().replace(old, new))
     with pytest.raises(SetupError, match=cause):
-        fetch_checkpoint(Source(model=str(folder)))
+        fetch_checkpoint(ExportOptions(model=str(folder)))

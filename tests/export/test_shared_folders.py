@@ -10,9 +10,9 @@ import transformers as hf
 
 from t5serve.bundle.cache import find_bundle
 from t5serve.bundle.keys import cache_key
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
 from tests.compatibility.second_program import BUNDLES
-from tests.export.comparing import assert_read_as, assert_serves, edit_json, opened, refusal_of
+from tests.export.helpers import assert_read_as, assert_serves, edit_json, export_error, open_checkpoint
 from tests.export.test_gguf import SIZES as GGUF_SIZES
 from tests.export.test_gguf import Type, write_gguf
 from tests.support.checkpoints import GATED, save_bert, save_t5, save_umt5, seeded
@@ -32,18 +32,20 @@ def test_its_own_config_is_applied(bundle_of, file):
     model = seeded(hf.T5ForConditionalGeneration, config)
 
     assert_serves(bundle_of(file), model.encoder)
-    assert_read_as(opened(file.parent, filename=file.name, decoder=True), model)
+    assert_read_as(open_checkpoint(file.parent, filename=file.name, decoder=True), model)
 
 
 def test_a_gguf_files_own_config_is_applied(tiny_checkpoint, tmp_path):
     model = seeded(hf.T5EncoderModel, hf.T5Config(**GGUF_SIZES | SILU))
     model.config.save_pretrained(tmp_path)
-    assert_read_as(opened(write_gguf(tmp_path / "t5.gguf", model, Type.Q8_0), tokenizer=tiny_checkpoint), model)
+    assert_read_as(
+        open_checkpoint(write_gguf(tmp_path / "t5.gguf", model, Type.Q8_0), tokenizer=tiny_checkpoint), model
+    )
 
 
 def test_with_its_own_config_a_file_may_be_of_any_family(tmp_path):
     file = (save_bert(tmp_path) / "model.safetensors").rename(tmp_path / "best.safetensors")
-    assert opened(file).architecture.family == "bert"
+    assert open_checkpoint(file).architecture.family == "bert"
 
 
 @pytest.mark.parametrize("by_filename", [False, True])
@@ -54,7 +56,7 @@ def test_with_its_own_config_a_file_may_be_of_any_family(tmp_path):
 )
 def test_another_models_config_is_left_alone(file, capsys, entries, by_filename):
     edit_json(file.with_name("config.json"), **entries)
-    checkpoint = opened(file.parent, filename=file.name) if by_filename else opened(file)
+    checkpoint = open_checkpoint(file.parent, filename=file.name) if by_filename else open_checkpoint(file)
 
     assert (checkpoint.architecture.family, checkpoint.architecture.activation) == ("t5", "gelu_tanh")
     assert "is another model's, and is left alone" in capsys.readouterr().err
@@ -62,20 +64,20 @@ def test_another_models_config_is_left_alone(file, capsys, entries, by_filename)
 
 def test_a_config_that_may_be_its_own_is_never_passed_over(file):
     edit_json(file.with_name("config.json"), is_decoder=True)
-    assert "is_decoder" in refusal_of(file)
+    assert "is_decoder" in export_error(file)
     edit_json(file.with_name("config.json"), is_decoder=None, dense_act_fn="mish")
-    assert "'mish' is not supported" in refusal_of(file)
+    assert "'mish' is not supported" in export_error(file)
     file.with_name("config.json").write_text('{"model_type": "t5",')
-    assert "is not JSON" in refusal_of(file)
+    assert "is not JSON" in export_error(file)
 
 
 def test_another_models_tokenizer_is_not_taken(file, tmp_path):
     shared = save_bert(tmp_path / "shared")
-    assert "is not a T5's" in refusal_of(shutil.copy(file, shared))
+    assert "is not a T5's" in export_error(shutil.copy(file, shared))
 
 
 def test_a_bundle_that_was_cached_without_the_config_is_made_again(file, tmp_path, exporter_in_process):
-    source = Source(model=str(file))
+    source = ExportOptions(model=str(file))
     stem = cache_key(source).partition(".")[0]
     shutil.copytree(BUNDLES / "t5", tmp_path / "cache" / f"{stem}.2.4")  # as the last release named it
 
@@ -108,14 +110,9 @@ def test_wans_repository(tmp_path, suffix, save):
     (tmp_path / "config.json").write_text(json.dumps({"_class_name": "WanModel", "model_type": "t2v"}))
     save_umt5(tmp_path / "google/umt5-xxl")
 
-    assert_read_as(opened(tmp_path, filename=file.name, tokenizer="google/umt5-xxl"), model)
-    assert_read_as(opened(file, tokenizer="google/umt5-xxl"), model)
-    assert f"such as {file.name}, name it with --filename" in refusal_of(tmp_path)
+    assert_read_as(open_checkpoint(tmp_path, filename=file.name, tokenizer="google/umt5-xxl"), model)
+    assert_read_as(open_checkpoint(file, tokenizer="google/umt5-xxl"), model)
+    assert f"such as {file.name}, name it with --filename" in export_error(tmp_path)
 
     save(as_wan_names_them(model) | {"blocks.1.attn.q.bias": torch.ones(24)}, file)
-    assert "SelfAttention.q.bias" in refusal_of(file, tokenizer="google/umt5-xxl")
-
-
-def test_a_pickle_that_holds_more_than_tensors_is_refused(tiny_checkpoint, tmp_path):
-    torch.save({"epoch": 3}, tmp_path / "run.pt")
-    assert "'epoch'" in refusal_of(tmp_path / "run.pt", tokenizer=tiny_checkpoint)
+    assert "SelfAttention.q.bias" in export_error(file, tokenizer="google/umt5-xxl")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from t5serve.bundle.source import public_name
+from t5serve.bundle.options import public_name
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.repository import Repository
 

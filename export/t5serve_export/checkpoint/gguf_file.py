@@ -1,9 +1,9 @@
-"""llama.cpp's `t5` and `t5encoder` files: quantized tensors under its own names, and a tokenizer."""
+"""Read a GGUF file: its quantized tensors and, if llama.cpp wrote it, a tokenizer and some of the config."""
 
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -12,7 +12,6 @@ from sentencepiece import sentencepiece_model_pb2
 from torch import Tensor
 
 from t5serve.errors import SetupError
-from t5serve_export.checkpoint.single_file import SingleFile
 from t5serve_export.checkpoint.tensor_files import LazyTensor, unreadable
 
 # llama.cpp's names -> transformers'
@@ -49,14 +48,18 @@ CONFIG_ENTRIES = {
 HALF_TYPES = {gguf.GGMLQuantizationType.F16: torch.float16, gguf.GGMLQuantizationType.BF16: torch.bfloat16}
 
 
-def open_gguf_file(path: Path) -> SingleFile:
+class GgufFile(NamedTuple):
+    tensors: dict[str, LazyTensor]
+    sentencepiece_model: bytes | None
+    config: dict[str, Any]  # the entries of config.json that the metadata has
+
+
+def open_gguf_file(path: Path) -> GgufFile:
+    """Open a file of any `general.architecture`. stable-diffusion.cpp writes none, and other converters their own."""
     try:
         reader = gguf.GGUFReader(path)
     except Exception as error:
         raise unreadable(path, error) from None
-    architecture = _field(reader, "general.architecture")
-    if architecture not in ("t5", "t5encoder"):
-        raise SetupError(f"{path} has the architecture {architecture!r}. t5serve reads t5 and t5encoder.")
     if _field(reader, "split.count", 1) > 1:
         raise SetupError(f"{path} is one part of a split file. Join the parts with llama-gguf-split --merge.")
 
@@ -65,14 +68,15 @@ def open_gguf_file(path: Path) -> SingleFile:
     for tensor in reader.tensors:
         _check_readable(path, tensor)
         shape = tuple(reversed(tensor.shape.tolist()))  # GGUF lists the innermost dimension first
-        tensors[_transformers_name(path, tensor.name, gated)] = LazyTensor(shape, partial(_dequantize, tensor))
+        tensors[_transformers_name(tensor.name, gated)] = LazyTensor(shape, partial(_dequantize, tensor))
 
-    stated = {}
+    architecture = _field(reader, "general.architecture")
+    config = {}
     for key, entry in CONFIG_ENTRIES.items():
         value = _field(reader, key.format(architecture=architecture))
         if value is not None:
-            stated[entry] = value
-    return SingleFile(path, tensors, _sentencepiece_model(reader), stated)
+            config[entry] = value
+    return GgufFile(tensors, _sentencepiece_model(reader), config)
 
 
 def _field(reader: gguf.GGUFReader, key: str, default: Any = None) -> Any:
@@ -82,20 +86,21 @@ def _field(reader: gguf.GGUFReader, key: str, default: Any = None) -> Any:
     return field.contents()
 
 
-def _transformers_name(path: Path, name: str, gated: bool) -> str:
-    if name in OUTSIDE_LAYERS:
-        return OUTSIDE_LAYERS[name]
-    match = re.fullmatch(r"(?P<stack>enc|dec)\.blk\.(?P<index>\d+)\.(?P<module>\w+)\.weight", name)
-    if match is None or match["module"] not in IN_LAYERS:
-        raise SetupError(f"{path} has a tensor that is no part of llama.cpp's T5: {name}.")
+def _transformers_name(name: str, gated: bool) -> str:
+    """Translate one of llama.cpp's names. Other converters keep the names of the file that they convert."""
+    match = re.fullmatch(r"(?P<stack>enc|dec)\.blk\.(?P<index>\d+)\.(?P<module>\w+)\.(?P<tensor>\w+)", name)
+    if match is None:
+        return OUTSIDE_LAYERS.get(name, name)
     stack, last_block = STACKS[match["stack"]]
-    module = IN_LAYERS[match["module"]].format(last=last_block, up="wi_1" if gated else "wi")
-    return f"{stack}.block.{match['index']}.layer.{module}.weight"
+    # A module that is not in the table still lands in the stack, where the export refuses it.
+    module = IN_LAYERS.get(match["module"], match["module"]).format(last=last_block, up="wi_1" if gated else "wi")
+    return f"{stack}.block.{match['index']}.layer.{module}.{match['tensor']}"
 
 
 def _check_readable(path: Path, tensor: gguf.ReaderTensor) -> None:
+    _, bytes_per_block = gguf.GGML_QUANT_SIZES[tensor.tensor_type]
     try:
-        gguf.dequantize(tensor.data[:1], tensor.tensor_type)
+        gguf.dequantize(np.zeros(bytes_per_block, np.uint8), tensor.tensor_type)
     except NotImplementedError:
         kind = tensor.tensor_type.name
         raise SetupError(f"{path} has tensors in {kind}, which the gguf package cannot read.") from None
@@ -109,7 +114,7 @@ def _dequantize(tensor: gguf.ReaderTensor) -> Tensor:
 
 
 def _sentencepiece_model(reader: gguf.GGUFReader) -> bytes | None:
-    """llama.cpp's converter copies a SentencePiece model into the metadata. This puts it together again."""
+    """Rebuild the SentencePiece model that llama.cpp's converter copies into the metadata."""
     pieces = _field(reader, "tokenizer.ggml.tokens")
     scores = _field(reader, "tokenizer.ggml.scores")
     kinds = _field(reader, "tokenizer.ggml.token_type")  # numbered as in SentencePiece

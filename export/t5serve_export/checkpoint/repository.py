@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 from pydantic import TypeAdapter, ValidationError
 
-from t5serve.bundle.source import ExportUnavailable
+from t5serve.bundle.options import ExportUnavailable
 from t5serve.errors import SetupError
 from t5serve_export import progress
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from t5serve.bundle.manifest import Module, PoolingMode, SentenceModel
-from t5serve.bundle.source import public_name
+from t5serve.bundle.options import public_name
 from t5serve.errors import SetupError
 from t5serve_export import progress
 from t5serve_export.checkpoint.repository import Repository

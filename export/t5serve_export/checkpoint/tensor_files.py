@@ -1,10 +1,13 @@
 """Open files of tensors without reading their data, so that a model larger than memory can be exported."""
 
+import pickle
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -21,6 +24,10 @@ class LazyTensor:
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
     is_float: bool = True  # else it holds integers, which as weights would be some quantization's codes
+
+    def read_bytes(self) -> bytes:
+        """The file that this tensor holds, one byte to a number. GGUF converters turn those numbers into floats."""
+        return self.read().to(torch.uint8).numpy().tobytes()
 
 
 def open_tensors(files: list[Path]) -> dict[str, LazyTensor]:
@@ -39,6 +46,10 @@ def open_tensors(files: list[Path]) -> dict[str, LazyTensor]:
 
 def unreadable(file: Path, error: Exception) -> SetupError:
     cause = first_line(error).partition(". ")[0].rstrip(".")
+    if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+        return SetupError(
+            f"{file} holds a pickled {code[1]}, and t5serve runs no pickled code. Save the tensors alone."
+        )
     if isinstance(error, PermissionError):
         return SetupError(f"Cannot read the weights in {file}: {cause}.")
     return SetupError(f"Cannot read the weights in {file}, which may be cut short or of another kind: {cause}.")
@@ -74,9 +85,15 @@ def _read_safetensor(file: Path, name: str) -> Tensor:
 def _open_pickle(file: Path) -> dict[str, LazyTensor]:
     """weights_only runs no pickled code. Only the format since torch 1.6, a zip file, can be mapped."""
     state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    return _flatten(state)
+
+
+def _flatten(state: dict[Any, Any], prefix: str = "") -> dict[str, LazyTensor]:
+    """The tensors of nested dicts, by their paths. A trainer saves {"state_dict": ..., "epoch": ...}."""
     tensors = {}
-    for name, tensor in state.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"its entry {name!r} is a {type(tensor).__name__}, not a tensor")
-        tensors[name] = LazyTensor(tuple(tensor.shape), tensor.clone, tensor.is_floating_point())
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            tensors[f"{prefix}{key}"] = LazyTensor(tuple(value.shape), value.clone, value.is_floating_point())
+        elif isinstance(value, dict):
+            tensors |= _flatten(value, f"{prefix}{key}.")
     return tensors

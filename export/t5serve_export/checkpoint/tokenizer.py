@@ -54,7 +54,17 @@ def load_folder(folder: Path, model_type: str, vocab_size: int) -> Any:
         raise SetupError("tokenizer_config.json sets split_special_tokens, which t5serve cannot apply.")
     if not (isinstance(reference, ByT5Tokenizer | MarianTokenizer) or hasattr(reference, "backend_tokenizer")):
         raise SetupError(f"The tokenizer {type(reference).__name__} is not supported.")
+    _set_default_tokens(reference)
     return reference
+
+
+def _set_default_tokens(reference: Any) -> None:
+    """Give T5's pad and unknown tokens to a tokenizer whose config names none, as with a bare tokenizer.json."""
+    for role, token in (("pad_token", "<pad>"), ("unk_token", "<unk>")):
+        if getattr(reference, role) is None and token in reference.get_vocab():
+            setattr(reference, role, token)
+    if reference.pad_token is None:
+        raise SetupError('The tokenizer has no <pad>. Name its pad token in tokenizer_config.json, as "pad_token".')
 
 
 def _build(folder: Path, model_type: str, vocab_size: int) -> Any:
@@ -146,7 +156,7 @@ def _lowercase_first(backend: Tokenizer) -> None:
 
 def describe_tokenizer(reference: Any) -> Tokenization:
     return Tokenization(
-        pad_id=reference.pad_token_id or 0,
+        pad_id=reference.pad_token_id,
         unknown_id=reference.unk_token_id,
         truncation_side=reference.truncation_side,
         padding_side=reference.padding_side,

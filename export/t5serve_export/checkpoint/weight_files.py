@@ -24,7 +24,7 @@ SAVED_NAME = re.compile(
     r"(model|pytorch_model)(\.\w+)?\.(safetensors|bin)"
     r"|(model\.safetensors|pytorch_model\.bin)\.index(\.\w+)?\.json"
 )
-SINGLE_FILE_SUFFIXES = (".safetensors", ".gguf", ".pth", ".pt", ".bin")
+SINGLE_FILE_SUFFIXES = (".safetensors", ".gguf", ".pth", ".pt", ".ckpt", ".bin")
 
 
 class _Index(BaseModel):

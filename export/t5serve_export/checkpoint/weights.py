@@ -9,9 +9,9 @@ from torch import Tensor
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.cross_encoder import HEAD_TENSORS
 from t5serve_export.checkpoint.families.family import StackFormat
-from t5serve_export.checkpoint.finding import Checkpoint
-from t5serve_export.checkpoint.fitting import StackName, fit_tensors
+from t5serve_export.checkpoint.loader import Checkpoint
 from t5serve_export.checkpoint.sentence_modules import SentenceFiles
+from t5serve_export.checkpoint.state_dict import StackName, to_state_dict
 from t5serve_export.checkpoint.tensor_files import LazyTensor, read_tensors, save_tensors
 from t5serve_export.model.buckets import bucket_lookup
 
@@ -48,11 +48,7 @@ def stack_tensors(checkpoint: Checkpoint, stack: StackName) -> dict[str, LazyTen
     if stack == "decoder":
         assert checkpoint.decoding
         arch = checkpoint.decoding.architecture
-    tensors = fit_tensors(checkpoint.tensors, checkpoint.family, stack, arch)
-    for name, tensor in tensors.items():
-        if not tensor.is_float:
-            raise SetupError(f"The {stack}'s {name} holds integers. Quantized weights must be GGUF or ComfyUI's fp8.")
-    return tensors
+    return to_state_dict(checkpoint.tensors, checkpoint.family, stack, arch)
 
 
 def save_bias(checkpoint: Checkpoint, path: Path) -> None:

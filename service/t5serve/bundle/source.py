@@ -1,56 +1,6 @@
-"""What to export, and where to: the message from the command line to the exporter's process."""
+"""The earlier names of `options.py`, until its importers have moved."""
 
-from pathlib import Path
-from typing import ClassVar
+from t5serve.bundle.options import DEFAULT_MODEL, ExportJob, ExportUnavailable, public_name
+from t5serve.bundle.options import ExportOptions as Source
 
-from pydantic import BaseModel, Field
-
-from t5serve.bundle.manifest import Precision
-from t5serve.errors import SetupError
-
-DEFAULT_MODEL = "google-t5/t5-small"
-
-
-class Source(BaseModel):
-    """A checkpoint, and the options that change the bundle made from it."""
-
-    model: str = DEFAULT_MODEL
-    precision: Precision = Field("fp32", description="fp32, bf16 or fp16; or int8, for a CPU.")
-    decoder: bool = Field(False, description="Export the decoder too, for POST /decode.")
-    revision: str | None = Field(None, description="A branch, tag or commit on the Hugging Face Hub.")
-    subfolder: str | None = Field(None, description="The subfolder of MODEL that holds the encoder.")
-    filename: str | None = Field(
-        None, description="The weights to take from MODEL: a .safetensors, .gguf or .pth file, or a variant."
-    )
-    tokenizer: str | None = Field(
-        None, description="Where the tokenizer is: a subfolder of MODEL, else a folder or a Hugging Face id."
-    )
-    adapter: str | None = Field(None, description="A PEFT LoRA to merge: a folder or a Hugging Face id.")
-
-    @property
-    def name(self) -> str:
-        return public_name(self.model)
-
-
-class ExportJob(BaseModel):
-    source: Source
-    output: Path
-    replace: bool  # for --output. A bundle in the cache is never replaced, and is for this machine to serve.
-
-    # The exit statuses of an export that has said why it failed.
-    REFUSED: ClassVar[int] = 65
-    UNAVAILABLE: ClassVar[int] = 69
-
-
-class ExportUnavailable(SetupError):
-    """The checkpoint may be sound, but this machine cannot export it: it lacks torch, the network or room."""
-
-
-def public_name(location: str) -> str:
-    """A model's or adapter's name in replies. It leaves out a local path, which clients need not know."""
-    path = Path(location)
-    if path.is_dir():
-        return path.resolve().name
-    if path.is_file():
-        return path.name
-    return location
+__all__ = ["DEFAULT_MODEL", "ExportJob", "ExportUnavailable", "Source", "public_name"]

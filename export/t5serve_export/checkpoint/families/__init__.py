@@ -16,10 +16,11 @@ FAMILIES = {
     "mpnet": bert.MPNET,
     "marian": marian.MARIAN,
 }
+SUPPORTED_QUANTIZATIONS = "weights in 32 or 16 bits, fp8, ComfyUI's scaled fp8, and GGUF"
 # Entries of any family's config that make it another model than the one we would build.
 REFUSED_ENTRIES = {
     "auto_map": "the model needs code of its own, which t5serve never runs",
-    "quantization_config": "of quantized weights, t5serve reads GGUF and ComfyUI's fp8",
+    "quantization_config": f"the model is quantized, and t5serve reads only {SUPPORTED_QUANTIZATIONS}",
     "is_decoder": "its attention looks only backwards, and t5serve serves encoders",
 }
 
