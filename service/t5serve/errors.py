@@ -33,7 +33,7 @@ class DeviceLost(Exception):
 
 
 class RequestError(Error):
-    """The engine's refusals. With an `index`, the cause is the rest of a sentence about that input."""
+    """A request was refused or has failed. With an `index`, the cause is the rest of a sentence about that input."""
 
     code: Code
 

@@ -22,7 +22,7 @@ log = logging.getLogger("t5serve")
 
 @contextlib.contextmanager
 def open_app(settings: Settings) -> Iterator[FastAPI]:
-    """Leaving the block finishes the accepted work."""
+    """Load the model and make the app. Leaving the block finishes the accepted work."""
     api_key = settings.api_key.get_secret_value() if settings.api_key else None
     with open_engine(settings, settings.part(Limits)) as engine:
         yield create_app(engine, api_key, settings.allowed_hosts)
@@ -34,7 +34,7 @@ def serve(settings: Settings) -> None:
         server = DrainingServer(app, is_alive=lambda: app.state.engine.alive)
         gc.freeze()  # what start-up made stays for good, and a full collection need not walk it
         sys.setswitchinterval(0.001)  # the event loop needs the GIL many times for one request
-        with _naming_the_port(settings):
+        with _explain_port_errors(settings):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server to start
             listener.listen(server.config.backlog)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -55,7 +55,7 @@ def _claim_port(settings: Settings) -> Iterator[socket.socket]:
     """
     address = (settings.host, settings.port)
     with socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET) as listener:
-        with _naming_the_port(settings):
+        with _explain_port_errors(settings):
             try:
                 listener.bind(address)
             except OSError:
@@ -65,7 +65,7 @@ def _claim_port(settings: Settings) -> Iterator[socket.socket]:
 
 
 @contextlib.contextmanager
-def _naming_the_port(settings: Settings) -> Iterator[None]:
+def _explain_port_errors(settings: Settings) -> Iterator[None]:
     try:
         yield
     except OSError as error:

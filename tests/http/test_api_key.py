@@ -44,3 +44,13 @@ def test_a_key_read_from_a_file_works_and_is_never_shown(tiny_bundle):
 
 def test_a_blank_key_does_not_open_the_server(tiny_bundle):
     assert "blank" in refusal("serve", tiny_bundle, "--api-key", " ", "--port", 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "encoding"), [("voilà", "utf-8"), ("voilà", "latin-1"), ("Åsa", "utf-8"), ("鍵の全", "utf-8")]
+)
+def test_a_key_that_is_not_ascii_works_as_each_client_sends_it(tiny_bundle, key, encoding):
+    with in_process(tiny_bundle, api_key=key) as client:
+        header = f"Bearer {key}".encode(encoding)
+        assert client.get("/info", headers={"Authorization": header}).status_code == 200
+        error_of(client.get("/info", headers={"Authorization": header[:-1]}), 401)

@@ -174,3 +174,20 @@ def test_a_large_body_is_a_413(strict):
 def test_wrong_routes_have_the_same_shape(tiny):
     assert error_of(tiny.get("/nowhere"), 404)["code"] == "not_found"
     assert "Use POST" in error_of(tiny.get("/encode"), 405)["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "is_named"),
+    [
+        ("/v1/embeddings", "input", True),
+        ("/embed", "inputs", True),
+        ("/embed_all", "inputs", True),
+        ("/encode", "text", False),
+    ],
+)
+def test_other_servers_routes_name_the_truncate_flag_since_their_clients_lack_the_field(tiny, route, field, is_named):
+    left_out = error_of(tiny.post(route, json={field: prose(3000)}), 422)
+    turned_off = error_of(tiny.post(route, json={field: prose(3000), "truncate": False}), 422)
+
+    assert ("turn on the server's --truncate" in left_out["message"]) == is_named
+    assert "--truncate" not in turned_off["message"]

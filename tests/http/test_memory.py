@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from t5serve.http import admission
-from t5serve.http.admission import Lease
+from t5serve.http.admission import Reservation
 from t5serve.http.app import create_app
 from tests.support.checkpoints import prose
 from tests.support.serving import BINARY, engine_of, error_of, unpack
@@ -36,11 +36,11 @@ def app(bundle_of, tiny_checkpoint):
 def spend(app, monkeypatch):
     """Calls the app as a server would, and keeps nothing of the reply. tracemalloc sees Python's and numpy's memory."""
     spent = Spent()
-    take = Lease.take
+    reserve = Reservation.reserve
 
-    def counted_take(lease, num_bytes):
+    def counted_reserve(memory, num_bytes):
         spent.charged_bytes += num_bytes
-        take(lease, num_bytes)
+        reserve(memory, num_bytes)
 
     async def send(message):
         spent.status = message.get("status", spent.status)
@@ -59,7 +59,7 @@ def spend(app, monkeypatch):
         assert spent.status == 200
         return spent
 
-    monkeypatch.setattr(Lease, "take", counted_take)
+    monkeypatch.setattr(Reservation, "reserve", counted_reserve)
     return spend
 
 

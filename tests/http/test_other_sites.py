@@ -8,7 +8,7 @@ from t5serve.server import open_app
 from t5serve.settings import Settings
 from tests.support.serving import client_of, error_of, in_process
 
-BROWSER = {"Accept-Language": "en-US,en;q=0.9"}
+BROWSER = {"Accept-Language": "en-US,en;q=0.9", "User-Agent": "Mozilla/5.0"}
 NODE = {"Accept-Language": "*", "Sec-Fetch-Mode": "cors"}
 
 
@@ -78,6 +78,26 @@ def test_the_servers_own_page_is_served(keyless, headers):
 def test_other_programs_may_use_any_name(keyless, host, headers):
     assert post(keyless, headers | {"Host": host}).status_code == 200
     assert keyless.get("/info", headers=headers | {"Host": host}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Referer": "http://evil.example/"}, 403),
+        ({"Referer": "http://192.168.1.5:3000/"}, 403),
+        ({"Referer": "http://evil.example/192.168.1.5:8000"}, 403),
+        ({}, 403),  # <img referrerpolicy="no-referrer">
+        ({"Referer": "http://192.168.1.5:8000/docs"}, 200),
+        ({"Referer": "http://t5.example.com/"}, 200),
+        ({"Referer": "http://wiki.example/", "Upgrade-Insecure-Requests": "1"}, 200),  # a link
+        ({"User-Agent": "MyApp/1 CFNetwork/1494"}, 200),  # Apple's HTTP library sends Accept-Language too
+    ],
+    ids=str,
+)
+def test_a_get_over_plain_http_is_judged_by_its_referer(keyless, headers, status):
+    response = keyless.get("/bias", headers=BROWSER | {"Host": "192.168.1.5:8000"} | headers)
+
+    assert response.status_code == status
 
 
 def test_links_and_health_checks_work_from_anywhere(keyless):

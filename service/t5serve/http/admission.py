@@ -9,7 +9,7 @@ from t5serve.engine.limits import Limits
 from t5serve.errors import RequestError, raise_limit
 from t5serve_client.errors import Remedy, brief
 
-Form = Literal["json", "base64", "safetensors"]  # how a reply's tensors are written
+ResponseFormat = Literal["json", "base64", "safetensors"]  # how a reply's tensors are written
 
 JSON_BYTES_PER_VALUE = 16  # a number's digits, and the tensor that it is written from
 MAX_SAFETENSORS_HEADER_BYTES = 100_000_000  # the library reads no longer one
@@ -17,16 +17,17 @@ MAX_SAFETENSORS_HEADER_BYTES = 100_000_000  # the library reads no longer one
 FREE_BYTES = 65536
 
 
-def admit(cost: Cost, form: Form, limits: Limits, lease: "Lease") -> None:
-    if form == "safetensors" and cost.label_bytes > MAX_SAFETENSORS_HEADER_BYTES:
+def admit(cost: Cost, response_format: ResponseFormat, limits: Limits, memory: "Reservation") -> None:
+    """Refuse a request whose reply is too large, or for which there is no memory now. Else reserve its memory."""
+    if response_format == "safetensors" and cost.label_bytes > MAX_SAFETENSORS_HEADER_BYTES:
         cause = (
             f"The reply's tokens, ids and offsets would take over {MAX_SAFETENSORS_HEADER_BYTES} bytes, "
             "which is all that safetensors has room for."
         )
         raise RequestError("response_too_large", cause, FEWER_TEXTS)
-    reply_bytes = cost.result_bytes(JSON_BYTES_PER_VALUE if form == "json" else None)
+    reply_bytes = cost.result_bytes(JSON_BYTES_PER_VALUE if response_format == "json" else None)
     check_reply_size(reply_bytes, limits, cost.remedies)
-    lease.take(reply_bytes + cost.label_bytes + cost.working_bytes)
+    memory.reserve(reply_bytes + cost.label_bytes + cost.working_bytes)
 
 
 def check_reply_size(num_bytes: int, limits: Limits, remedies: Sequence[str | Remedy]) -> None:
@@ -44,26 +45,26 @@ class MemoryBudget:
         self.lock = threading.Lock()
 
 
-class Lease:
+class Reservation:
     """One request's share of the budget, from its body's first byte to its reply's last."""
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
-        self._asked_bytes = 0
+        self._requested_bytes = 0
         self._held_bytes = 0
-        self._has_ended = False
+        self._is_released = False
 
-    def take(self, num_bytes: int) -> None:
-        """Call before the memory is used. A request that is alone gets what it asks for.
+    def reserve(self, num_bytes: int) -> None:
+        """Reserve more bytes, before they are used. A request that is alone gets what it asks for.
 
-        Once the lease has ended this raises, which stops a thread that still works for the request.
+        After `release` this raises, which stops a thread that still works for the request.
         """
         budget = self._budget
         with budget.lock:
-            if self._has_ended:
+            if self._is_released:
                 raise RequestError("caller_left", "The caller has left.")
-            self._asked_bytes += num_bytes
-            more = self._asked_bytes - FREE_BYTES - self._held_bytes
+            self._requested_bytes += num_bytes
+            more = self._requested_bytes - FREE_BYTES - self._held_bytes
             if more <= 0:
                 return
             is_alone = budget.held_bytes == self._held_bytes
@@ -76,8 +77,8 @@ class Lease:
             budget.held_bytes += more
             self._held_bytes += more
 
-    def end(self) -> None:
+    def release(self) -> None:
         with self._budget.lock:
-            self._has_ended = True
+            self._is_released = True
             self._budget.held_bytes -= self._held_bytes
             self._held_bytes = 0

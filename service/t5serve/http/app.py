@@ -10,7 +10,7 @@ from t5serve.http import openapi
 from t5serve.http.errors import add_error_handlers
 from t5serve.http.middleware.auth import RequireKey
 from t5serve.http.middleware.sites import RefuseOtherSites
-from t5serve.http.middleware.tracking import TrackExchanges
+from t5serve.http.middleware.tracking import TrackRequests
 from t5serve.http.routes.model import add_model_routes
 from t5serve.http.routes.openai import add_openai_routes
 from t5serve.http.routes.pages import add_pages
@@ -47,5 +47,5 @@ def create_app(engine: Engine, api_key: str | None = None, allowed_hosts: Collec
         app.add_middleware(RequireKey, key=api_key)
         openapi.declare_key(app)
     routes = {route.path for route in app.routes if isinstance(route, Route)}
-    app.add_middleware(TrackExchanges, engine=engine, routes=routes)
+    app.add_middleware(TrackRequests, engine=engine, routes=routes)
     return app

@@ -12,7 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 STALL_SECONDS = 30
 # While the server stops, a connection with no request on it gets this long for one that is on its way.
-LAST_CALL_SECONDS = 1
+SHUTDOWN_GRACE_SECONDS = 1
 TICK_SECONDS = 0.5
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
@@ -21,9 +21,10 @@ UNSENT_BYTES = 2**17
 
 
 class WatchedConnection(H11Protocol):
-    """Built on h11, though httptools would save about 4% of a short query's time.
+    """A connection that drops a caller who stalls. It is built on h11, though httptools is faster.
 
-    httptools loses the body of a request that offers an upgrade to HTTP/2, and sets no limit on a header's size.
+    httptools would save about 4% of a short query's time. But it loses the body of a request that offers an upgrade to
+    HTTP/2, and sets no limit on a header's size.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -48,37 +49,37 @@ class WatchedConnection(H11Protocol):
         self._stalled_seconds = 0
 
     def shutdown(self) -> None:
-        """uvicorn would close a connection whose request it has not read yet."""
+        """Close after the next reply. uvicorn would close a connection whose request it has not read yet."""
         self.retire(within=0)
 
     def _unsupported_upgrade_warning(self) -> None:
-        """To ignore an offer of an upgrade is as HTTP means it."""
+        """Log nothing: HTTP lets a server ignore an offer to upgrade."""
 
     def _has_request(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     def _tick(self) -> None:
-        """Counts ticks rather than time: while the event loop is held up, a caller cannot be heard."""
+        """Drop a stalled caller. This counts ticks, not time, since a blocked event loop hears nobody."""
         unsent_bytes = self.transport.get_write_buffer_size()
-        patience = self._patience(unsent_bytes)
-        if patience is None or unsent_bytes != self._unsent_bytes:
+        timeout = self._timeout(unsent_bytes)
+        if timeout is None or unsent_bytes != self._unsent_bytes:
             self._stalled_seconds = 0
-        elif self._stalled_seconds >= patience:
+        elif self._stalled_seconds >= timeout:
             self.transport.abort()
             return
         self._stalled_seconds += TICK_SECONDS
         self._unsent_bytes = unsent_bytes
         self._timer = self.loop.call_later(TICK_SECONDS, self._tick)
 
-    def _patience(self, unsent_bytes: int) -> float | None:
-        """How long the caller may do nothing. None while the next move is not the caller's."""
+    def _timeout(self, unsent_bytes: int) -> float | None:
+        """How long the caller may do nothing. None while the server is not waiting for the caller."""
         if unsent_bytes:
             return STALL_SECONDS
         if self._has_request():
             is_body_due = self.cycle.more_body and not self.flow.read_paused
             return STALL_SECONDS if is_body_due else None
         if self.server_state.lame_duck:
-            return LAST_CALL_SECONDS
+            return SHUTDOWN_GRACE_SECONDS
         is_kept_alive = self.timeout_keep_alive_task is not None  # uvicorn's own timer runs
         return None if is_kept_alive else STALL_SECONDS
 
@@ -104,7 +105,7 @@ class DrainingServer(uvicorn.Server):
         return await super().on_tick(counter) or not self._is_alive()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Closing the port resets the connections that wait to be accepted, so those are let in first."""
+        """Accept the connections that are waiting, which closing the port would reset, and then shut down."""
         logging.getLogger("t5serve").info("Stopping")
         self.server_state.lame_duck = True  # from here on, each new connection closes after one reply
         for _ in range(self.config.backlog):  # callers that keep coming must not keep the port open for ever

@@ -1,4 +1,4 @@
-"""Every failure leaves in one shape, OpenAI's, worded for the route that gives it."""
+"""Turn every error into a response in OpenAI's format, with a message that suits its route."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -7,9 +7,10 @@ import orjson
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from t5serve.engine.text.reader import ADD_TRUNCATE
 from t5serve.errors import Code, RequestError
-from t5serve.http.exchange import Exchange
-from t5serve_client.errors import OptionValue, ServerError
+from t5serve.http.context import RequestContext
+from t5serve_client.errors import OptionValue, Remedy, ServerError
 
 STATUS: dict[Code, int] = {
     "invalid_body": 400,
@@ -34,22 +35,24 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def error_response(request: Request, error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
-    exchange: Exchange = request.state.exchange
-    exchange.error_code = error.code
+    context: RequestContext = request.state.context
+    context.error_code = error.code
 
     def spell_field(name: str, value: OptionValue) -> str | None:
-        if name not in exchange.fields:
+        if name not in context.field_names:
             return None
         return name if value is None else f'"{name}": {orjson.dumps(value).decode()}'
 
+    if context.offers_truncate_flag and ADD_TRUNCATE in error.remedies:
+        error.remedies = [*error.remedies, Remedy("turn on {}", setting="truncate")]
     message = error.subject + error.explain(spell_field, ServerError.spell_setting)
-    if error.code == "response_too_large" and exchange.offers_binary:
+    if error.code == "response_too_large" and context.offers_binary:
         message += " The binary form is smaller: send Accept: application/x-safetensors."
     status = STATUS[error.code]
     details: dict[str, object] = {
         "message": message,
         "type": TYPES.get(status, "invalid_request_error"),
-        "param": error.param and exchange.params.get(error.param, error.param),
+        "param": error.param and context.param_names.get(error.param, error.param),
         "code": error.code,
         "index": error.index,
     }
@@ -60,7 +63,7 @@ def error_response(request: Request, error: RequestError, headers: Mapping[str, 
 
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
-    async def refused(request: Request, error: RequestError) -> Response:
+    async def request_error(request: Request, error: RequestError) -> Response:
         return error_response(request, error)
 
     @app.exception_handler(404)
@@ -71,5 +74,5 @@ def add_error_handlers(app: FastAPI) -> None:
     async def wrong_method(request: Request, error: HTTPException) -> Response:
         assert error.headers is not None
         cause = f"This route does not take {request.method}."
-        refusal = RequestError("method_not_allowed", cause, f"use {error.headers['Allow']}")
-        return error_response(request, refusal, error.headers)
+        not_allowed = RequestError("method_not_allowed", cause, f"use {error.headers['Allow']}")
+        return error_response(request, not_allowed, error.headers)

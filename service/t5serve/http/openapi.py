@@ -41,7 +41,7 @@ def replies(*error_statuses: int, binary: bool = False) -> dict[int | str, dict[
 
 
 def declare_key(app: FastAPI) -> None:
-    """Call once all routes are in place."""
+    """Add the API key to the schema. Call this once all routes are in place."""
     schema = app.openapi()  # FastAPI keeps this object
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in schema["paths"].items():
@@ -50,18 +50,18 @@ def declare_key(app: FastAPI) -> None:
                 operation["security"] = [{"key": []}]
 
 
-def body(kind: type[BaseModel]) -> dict[str, Any]:
-    schema = kind.model_json_schema()
+def body(request_type: type[BaseModel]) -> dict[str, Any]:
+    schema = request_type.model_json_schema()
     schema = _inline(schema, schema.pop("$defs", {}))
     named_examples = {", ".join(example): {"value": example} for example in schema["examples"]}
     content: dict[str, Any] = {JSON: {"schema": schema, "examples": named_examples}}
-    if "text" in kind.model_fields:
+    if "text" in request_type.model_fields:
         content[PLAIN_TEXT] = {"schema": {"type": "string"}, "example": "Hello world"}
     return {"requestBody": {"required": True, "content": content}}
 
 
 def _inline(schema: Any, definitions: dict[str, Any]) -> Any:
-    """A reference to a nested model would be looked up from the top of the OpenAPI document, where it is not."""
+    """Replace each `$ref` by its definition, which is not at the top of the OpenAPI document."""
     if isinstance(schema, list):
         return [_inline(item, definitions) for item in schema]
     if not isinstance(schema, dict):
@@ -71,9 +71,9 @@ def _inline(schema: Any, definitions: dict[str, Any]) -> Any:
     return {name: _inline(value, definitions) for name, value in schema.items()}
 
 
-def query(kind: type[BaseModel]) -> dict[str, Any]:
+def query(request_type: type[BaseModel]) -> dict[str, Any]:
     parameters = []
-    for name, schema in kind.model_json_schema()["properties"].items():
+    for name, schema in request_type.model_json_schema()["properties"].items():
         description = schema.pop("description")
         if "anyOf" in schema:  # a query has no null: an optional parameter is left out
             schema |= schema.pop("anyOf")[0]

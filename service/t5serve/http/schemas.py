@@ -20,21 +20,21 @@ class Schema(BaseModel):
 
 
 def _schema_of(result: Any) -> type[Schema]:
-    """A field that is None in Python is absent in JSON, and a tensor is nested lists."""
+    """A result's schema. A field that is None in Python is absent in JSON, and a tensor is nested lists."""
     described: dict[str, Any] = {}
     for field in fields(result):
         shape, description = field.metadata["shape"], field.metadata["description"]
         if shape:
             description = f"`{shape}`. {description}"
-        kind = field.type if field.default is MISSING else get_args(field.type)[0]
-        if kind == Tensor:
-            kind = int if field.name in INTEGER_TENSORS else float
+        annotation = field.type if field.default is MISSING else get_args(field.type)[0]
+        if annotation == Tensor:
+            annotation = int if field.name in INTEGER_TENSORS else float
             for _ in range(shape.count("[")):
-                kind = GenericAlias(list, kind)
+                annotation = GenericAlias(list, annotation)
         if field.default is MISSING:
-            described[field.name] = (kind, Field(description=description))
+            described[field.name] = (annotation, Field(description=description))
         else:
-            described[field.name] = (kind, Field(default_factory=list, description=description))
+            described[field.name] = (annotation, Field(default_factory=list, description=description))
     return create_model(result.__name__, __base__=Schema, __doc__=result.__doc__, **described)
 
 

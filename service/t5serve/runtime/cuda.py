@@ -32,8 +32,8 @@ VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 FUSED_ATTENTION = 2
 UNFUSED_ATTENTION = 16
 
-# For a short text cuBLAS splits each sum into parts. By default it adds those up in fp16, where they can overflow before
-# `alpha` scales them down. This value of ORT_CUDA_GEMM_OPTIONS keeps them in fp32.
+# For a short text cuBLAS splits each sum into parts. By default it adds those up in fp16, where they can overflow
+# before `alpha` scales them down. This value of ORT_CUDA_GEMM_OPTIONS keeps them in fp32.
 NO_REDUCED_PRECISION_SUMS = "2"
 
 # onnxruntime's wheel for each CPU has kernels for these compute capabilities. A kernel also runs on later minor ones.

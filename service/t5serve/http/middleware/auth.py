@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -14,11 +15,15 @@ OPEN_PATHS = ("/", "/docs", "/health", "/openapi.json")
 
 
 class RequireKey:
-    """Comes before routing, so that a new route is closed until it is listed as open."""
+    """Checks the API key. It comes before routing, so a new route is closed until it is listed as open."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
-        self._digest = hashlib.sha256(key.encode()).digest()
+        # curl and httpx send a header in UTF-8, while browsers and requests send it in Latin-1.
+        spellings = [key.encode()]
+        with suppress(UnicodeEncodeError):
+            spellings.append(key.encode("latin-1"))
+        self._digests = [hashlib.sha256(spelling).digest() for spelling in spellings]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -28,8 +33,8 @@ class RequireKey:
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         is_bearer = scheme.lower() == "bearer"
         # Digests have one length, so the time taken tells nothing, not even how long the key is.
-        digest = hashlib.sha256(given.strip().encode("latin-1")).digest()
-        if is_bearer and hmac.compare_digest(digest, self._digest):
+        digest = hashlib.sha256(given.encode("latin-1").strip()).digest()
+        if is_bearer and any(hmac.compare_digest(digest, right) for right in self._digests):
             return await self._app(scope, receive, send)
         cause = "The API key is wrong." if is_bearer else "This server needs an API key."
         error = RequestError("invalid_api_key", cause, "send the header Authorization: Bearer YOUR_KEY")

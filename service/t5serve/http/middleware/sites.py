@@ -1,8 +1,8 @@
 """Keep other sites' pages away from a server that has no key.
 
 Any page can make its visitor's browser post to localhost. By DNS rebinding, which points the page's own name at this
-machine, it can read the replies too. The first shows in `Origin`, and the second in `Host`. Other programs are not
-held to either, so they may know the server by any name.
+machine, it can read the replies too. The first shows in `Origin` or `Referer`, and the second in `Host`. Other
+programs are not held to either, so they may know the server by any name.
 """
 
 import ipaddress
@@ -30,25 +30,25 @@ class RefuseOtherSites:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not BROWSER_HEADERS.isdisjoint(dict(scope["headers"])):
             request = Request(scope)
-            if cause := self._objection(request):
+            if cause := self._reason_to_refuse(request):
                 remedy = Remedy("if this page is yours, add its host's name to {}", setting="allowed_hosts")
                 return await error_response(request, RequestError("foreign_site", cause, remedy))(scope, receive, send)
         await self._app(scope, receive, send)
 
-    def _objection(self, request: Request) -> str | None:
+    def _reason_to_refuse(self, request: Request) -> str | None:
         headers = request.headers
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         if is_open(request.method, path) or not _is_browser(request.method, headers):
             return None
         if not self._is_own_name(_name_in(headers.get("host", ""))):
             return "This server has no API key, so a browser may not reach it under this name."
-        is_allowed_page = _name_in(headers.get("origin", "")) in self._allowed_hosts
+        is_allowed_page = _name_in(_page_of(headers)) in self._allowed_hosts
         if _is_from_another_origin(request.method, headers) and not is_allowed_page:
             return "This server has no API key, so other sites' pages may not use it."
         return None
 
     def _is_own_name(self, name: str) -> bool:
-        """No site on the web can have an address, or a name with no dot, point here while it keeps its own pages."""
+        """Whether the name is safe from DNS rebinding, as an IP address is, or a name with no dot."""
         if "." not in name or name.endswith(".localhost") or name in (self._own_name, *self._allowed_hosts):
             return True
         try:
@@ -71,12 +71,21 @@ def _is_from_another_origin(method: str, headers: Mapping[str, str]) -> bool:
         return False  # the user has followed a link
     if site := headers.get("sec-fetch-site"):  # the browser's own word, which holds behind any proxy
         return site not in ("same-origin", "none")
-    origin = headers.get("origin")
-    return origin is not None and origin.partition("://")[2] != headers.get("host")
+    if "origin" not in headers:
+        # Over plain HTTP, a GET has neither header. Only following a link or typing an address sends this one.
+        is_navigation = "upgrade-insecure-requests" in headers
+        if is_navigation or not headers.get("user-agent", "").startswith("Mozilla/"):
+            return False
+    return _page_of(headers) != headers.get("host")
 
 
-def _name_in(address: str) -> str:
-    """The host's name in an `Origin` or a `Host`. An IPv6 address keeps its brackets."""
-    host = address.rpartition("://")[2].lower()
-    name, _, port = host.rpartition(":")
-    return name if name and port.isdigit() else host
+def _page_of(headers: Mapping[str, str]) -> str:
+    """The host and port of the page that made the request. A page can hide them, but cannot give another's."""
+    url = headers.get("origin") or headers.get("referer", "")
+    return url.partition("://")[2].partition("/")[0]
+
+
+def _name_in(host: str) -> str:
+    """A host without its port. An IPv6 address keeps its brackets."""
+    name, _, port = host.lower().rpartition(":")
+    return name if name and port.isdigit() else host.lower()

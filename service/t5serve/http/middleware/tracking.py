@@ -1,4 +1,4 @@
-"""Give every request an `Exchange`, label its reply, and leave a line in the log and a count in the metrics."""
+"""Give every request a `RequestContext`, add the common headers, and record it in the log and the metrics."""
 
 import asyncio
 import logging
@@ -12,9 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from t5serve.engine.engine import Engine
 from t5serve.errors import RequestError
-from t5serve.http.admission import Lease, MemoryBudget
+from t5serve.http.admission import MemoryBudget, Reservation
+from t5serve.http.context import RequestContext
 from t5serve.http.errors import STATUS, error_response
-from t5serve.http.exchange import Exchange
 
 log = logging.getLogger("t5serve.requests")
 
@@ -25,8 +25,8 @@ MONITORING_ROUTES = ("/health", "/metrics")
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
 
 
-class TrackExchanges:
-    """Records only numbers, ids and values from fixed sets: never a path, a query or a body, which are the user's."""
+class TrackRequests:
+    """Logs and counts requests. It records numbers, ids and values from fixed sets: never a path, query or body."""
 
     def __init__(self, app: ASGIApp, engine: Engine, routes: set[str]) -> None:
         self._app = app
@@ -48,51 +48,51 @@ class TrackExchanges:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        exchange = Exchange(Headers(scope=scope).get("x-request-id", ""), Lease(self._budget), receive)
-        scope.setdefault("state", {})["exchange"] = exchange
+        context = RequestContext(Headers(scope=scope).get("x-request-id", ""), Reservation(self._budget), receive)
+        scope.setdefault("state", {})["context"] = context
         route = self._route_of(scope)
         weight = 0 if route in MONITORING_ROUTES else 1  # so that a scrape of an idle server finds 0
         status = 0
         is_answered = False
 
-        async def send_labelled(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status, is_answered
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), *self._labels(exchange)]
+                message["headers"] = [*message.get("headers", ()), *self._headers(context)]
             await send(message)
             is_answered = message["type"] == "http.response.body" and not message.get("more_body")
 
         self._in_flight.inc(weight)
         try:
-            await self._app(scope, receive, send_labelled)
+            await self._app(scope, receive, send_with_headers)
         except Exception:
-            log.exception("Request %s failed", exchange.id)
+            log.exception("Request %s failed", context.id)
             if not status:
-                cause = f"The server failed. Its log has the cause, under {exchange.id}."
+                cause = f"The server failed. Its log has the cause, under {context.id}."
                 response = error_response(Request(scope), RequestError("internal_error", cause))
-                await response(scope, receive, send_labelled)
+                await response(scope, receive, send_with_headers)
         finally:  # also when the server cancels the request of a caller that has left, as Ray does
-            exchange.end()
+            context.close()
             self._in_flight.dec(weight)
             if not is_answered:
                 status = STATUS["caller_left"]
             # uvloop sends the reply when this task yields, so the log must not come first.
-            asyncio.get_running_loop().call_soon(self._record, scope, route, exchange, status)
+            asyncio.get_running_loop().call_soon(self._record, scope, route, context, status)
 
-    def _labels(self, exchange: Exchange) -> list[tuple[bytes, bytes]]:
-        stages = exchange.stages | {"total": time.perf_counter() - exchange.start}
-        timing = ", ".join(f"{stage};dur={1000 * seconds:.2f}" for stage, seconds in stages.items())
-        labels = [
-            (b"x-request-id", exchange.id.encode()),
+    def _headers(self, context: RequestContext) -> list[tuple[bytes, bytes]]:
+        timings = context.timings | {"total": time.perf_counter() - context.start}
+        timing = ", ".join(f"{stage};dur={1000 * seconds:.2f}" for stage, seconds in timings.items())
+        headers = [
+            (b"x-request-id", context.id.encode()),
             (b"x-model-id", self._model_id),
             (b"server-timing", timing.encode()),
         ]
-        if exchange.num_unknown:
-            labels.append((b"x-unknown-tokens", b"%d" % exchange.num_unknown))
-        if exchange.unknown_share:
-            labels.append((b"x-unknown-share", b"%.6f" % exchange.unknown_share))
-        return labels
+        if context.num_unknown:
+            headers.append((b"x-unknown-tokens", b"%d" % context.num_unknown))
+        if context.unknown_share:
+            headers.append((b"x-unknown-share", b"%.6f" % context.unknown_share))
+        return headers
 
     def _route_of(self, scope: Scope) -> str:
         path: str = scope["path"].removeprefix(scope.get("root_path", ""))
@@ -103,12 +103,12 @@ class TrackExchanges:
                 return folder
         return "other"
 
-    def _record(self, scope: Scope, route: str, exchange: Exchange, status: int) -> None:
-        seconds = time.perf_counter() - exchange.start
+    def _record(self, scope: Scope, route: str, context: RequestContext, status: int) -> None:
+        seconds = time.perf_counter() - context.start
         self._requests.labels(route, status).inc()
         self._latency.labels(route).observe(seconds)
-        if "queue" in exchange.stages:
-            self._queue_wait.observe(exchange.stages["queue"])
+        if "queue" in context.timings:
+            self._queue_wait.observe(context.timings["queue"])
         if route == "/health" and status == 200:
             return
         line = "%(method)s %(route)s %(status)d %(ms).1f ms, %(tokens)d tokens, id %(request_id)s"
@@ -117,12 +117,12 @@ class TrackExchanges:
             "route": route,
             "status": status,
             "ms": round(1000 * seconds, 1),
-            "tokens": exchange.num_tokens,
-            "request_id": exchange.id,
+            "tokens": context.num_tokens,
+            "request_id": context.id,
         }
-        if exchange.error_code:
+        if context.error_code:
             line += ", code %(code)s"
-            fields["code"] = exchange.error_code
+            fields["code"] = context.error_code
         if trace := TRACEPARENT.fullmatch(Headers(scope=scope).get("traceparent", "")):
             line += ", trace %(trace_id)s"
             fields["trace_id"] = trace[1]

@@ -7,11 +7,11 @@ from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest
 from t5serve.errors import RequestError
 from t5serve.http import openapi, schemas
 from t5serve.http.admission import admit
-from t5serve.http.answering import answer_in_json, infer
-from t5serve.http.exchange import VALUES_PER_CHARACTER, Exchange
+from t5serve.http.context import VALUES_PER_CHARACTER, RequestContext
 from t5serve.http.headers import SAFETENSORS, wants_binary
-from t5serve.http.reading import parse_query, read_body, read_request
-from t5serve.http.writing import binary_reply, json_reply, move_tensors, present_fields
+from t5serve.http.inference import infer, respond_in_json
+from t5serve.http.parsing import parse_query, parse_request, read_body
+from t5serve.http.responses import binary_response, json_response, move_tensors, present_fields
 from t5serve_client.results import Tensor
 
 
@@ -19,12 +19,12 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
     @app.post("/encode", **openapi.inference(EncodeRequest, schemas.EncodeReply, binary=True))
     async def encode(request: Request) -> Response:
         """Per-token encodings or pooled embeddings, and on request the attention's internals."""
-        return await _answer(engine, request, EncodeRequest)
+        return await _respond(engine, request, EncodeRequest)
 
     @app.post("/decode", **openapi.inference(DecodeRequest, schemas.DecodeReply, binary=True))
     async def decode(request: Request) -> Response:
         """Score a target or predict one, with the masked and the cross attention. Needs `--decoder`."""
-        return await _answer(engine, request, DecodeRequest)
+        return await _respond(engine, request, DecodeRequest)
 
     @app.get(
         "/bias",
@@ -34,39 +34,39 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
     )
     async def bias(request: Request) -> Response:
         """The buckets of relative positions, and the bias that each head has learned for them."""
-        exchange: Exchange = request.state.exchange
+        context: RequestContext = request.state.context
         is_binary = wants_binary(request.headers.get("accept", ""))
-        exchange.offers_binary = not is_binary
+        context.offers_binary = not is_binary
         query = parse_query(BiasRequest, request.query_params)
         await read_body(request, engine.limits.max_body_bytes)
         cost = engine.bias_cost(query)
-        admit(cost, "safetensors" if is_binary else "json", engine.limits, exchange.lease)
-        return await exchange.work(cost.num_values // VALUES_PER_CHARACTER, _write_bias, engine, query, is_binary)
+        admit(cost, "safetensors" if is_binary else "json", engine.limits, context.memory)
+        return await context.offload(cost.num_values // VALUES_PER_CHARACTER, _write_bias, engine, query, is_binary)
 
 
-async def _answer(engine: Engine, request: Request, kind: type[EncodeRequest | DecodeRequest]) -> Response:
-    exchange: Exchange = request.state.exchange
-    body = await read_request(request, kind, engine.limits)
+async def _respond(engine: Engine, request: Request, request_type: type[EncodeRequest | DecodeRequest]) -> Response:
+    context: RequestContext = request.state.context
+    body = await parse_request(request, request_type, engine.limits)
     is_binary = wants_binary(request.headers.get("accept", ""))
-    exchange.offers_binary = not is_binary
+    context.offers_binary = not is_binary
     if body.dtype != "float32" and not is_binary:
         cause = f"dtype {body.dtype} needs the binary form."
         raise RequestError("invalid_value", cause, f"send Accept: {SAFETENSORS}", param="dtype")
 
-    results = await infer(engine, exchange, body, "safetensors" if is_binary else "json")
+    inference = await infer(engine, context, body, "safetensors" if is_binary else "json")
 
-    listed = map(present_fields, results)
-    content = {"model": engine.info.model, "results": listed, "usage": {"tokens": exchange.num_tokens}}
+    listed = map(present_fields, inference.results)
+    content = {"model": engine.info.model, "results": listed, "usage": {"tokens": inference.num_tokens}}
     if not is_binary:
-        return await answer_in_json(exchange, content)
+        return await respond_in_json(context, content, inference.serialize_cost)
     tensors: dict[str, Tensor] = {}
     content["results"] = (move_tensors(fields, tensors, prefix=f"{index}.") for index, fields in enumerate(listed))
-    return await exchange.work(exchange.writing_work, binary_reply, content, tensors)
+    return await context.offload(inference.serialize_cost, binary_response, content, tensors)
 
 
 def _write_bias(engine: Engine, query: BiasRequest, is_binary: bool) -> Response:
     fields = present_fields(engine.bias(query))
     if not is_binary:
-        return json_reply(fields)
+        return json_response(fields)
     tensors: dict[str, Tensor] = {}
-    return binary_reply(move_tensors(fields, tensors), tensors)
+    return binary_response(move_tensors(fields, tensors), tensors)

@@ -13,9 +13,9 @@ from t5serve.engine.outputs.pooling import normalize
 from t5serve.engine.requests import EncodeRequest
 from t5serve.errors import RequestError
 from t5serve.http import openapi
-from t5serve.http.answering import answer_in_json, infer
-from t5serve.http.exchange import Exchange
-from t5serve.http.reading import read_request
+from t5serve.http.context import RequestContext
+from t5serve.http.inference import infer, respond_in_json
+from t5serve.http.parsing import parse_request
 from t5serve.http.schemas import MODEL, Schema
 from t5serve_client.errors import brief
 from t5serve_client.results import EncodeResult, Tensor
@@ -28,7 +28,7 @@ class EmbeddingsRequest(Body):
     model: str | None = Field(None, description="Ignored: a server has one model.")
     user: str | None = Field(None, description="Ignored.")
     encoding_format: Literal["float", "base64"] | None = Field(None, description="Default: `float`.")
-    dimensions: Count | None = Field(None, description="Cut each vector to this length, then normalize it.")
+    dimensions: Count | None = Field(None, description="Truncate each vector to this length, then normalize it.")
     truncate: bool | None = Field(None, description=TRUNCATE)
     prompt: Text | None = Field(None, description=PROMPT)
     prompt_name: Text | None = Field(None, description=PROMPT_NAME)
@@ -49,9 +49,9 @@ class EmbeddingsRequest(Body):
 
 class Embedding(Schema):
     object: Literal["embedding"] = Field(description="What kind of item this is.")
-    index: int = Field(description="The input's place in the request.")
+    index: int = Field(description="The input's index in the request.")
     embedding: list[float] | str = Field(description="With `base64`, little-endian float32.")
-    truncated: bool = Field(False, description="Present only if the text was cut.")
+    truncated: bool = Field(False, description="Present only if the text was truncated.")
     unknown_tokens: int = Field(0, description="Present only if the text has `<unk>` tokens.")
 
 
@@ -109,20 +109,21 @@ def add_openai_routes(app: FastAPI, engine: Engine) -> None:
     @app.post("/v1/embeddings", **openapi.inference(EmbeddingsRequest, EmbeddingsReply))
     async def embeddings(request: Request) -> Response:
         """Pooled vectors in OpenAI's format, made as `"pooling": "model"` makes them."""
-        exchange: Exchange = request.state.exchange
-        exchange.params = {"text": "input"}
-        body = await read_request(request, EmbeddingsRequest, engine.limits)
+        context: RequestContext = request.state.context
+        context.param_names = {"text": "input"}
+        body = await parse_request(request, EmbeddingsRequest, engine.limits)
+        context.offers_truncate_flag = body.truncate is None
         check_dimensions(engine, body.dimensions)
         translated = EncodeRequest.model_construct(
             text=body.input, pooling="model", truncate=body.truncate, prompt=body.prompt, prompt_name=body.prompt_name
         )
 
-        results = await infer(engine, exchange, translated, "base64" if body.encoding_format == "base64" else "json")
+        inference = await infer(engine, context, translated, "base64" if body.encoding_format == "base64" else "json")
 
-        data = (_item(body, index, result) for index, result in enumerate(results))
-        usage = {"prompt_tokens": exchange.num_tokens, "total_tokens": exchange.num_tokens}
+        data = (_item(body, index, result) for index, result in enumerate(inference.results))
+        usage = {"prompt_tokens": inference.num_tokens, "total_tokens": inference.num_tokens}
         content = {"object": "list", "data": data, "model": engine.info.model, "usage": usage}
-        return await answer_in_json(exchange, content)
+        return await respond_in_json(context, content, inference.serialize_cost)
 
     @app.get("/v1/models", responses=openapi.replies(401))
     async def models() -> ModelList:

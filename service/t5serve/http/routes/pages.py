@@ -23,7 +23,7 @@ class Pages(StaticFiles):
         response = await super().get_response(path, scope)
         response.headers["cache-control"] = "no-cache"  # or a browser could mix the modules of two versions
         response.headers["content-security-policy"] = SWAGGER_POLICY if path == "docs.html" else POLICY
-        response.headers["referrer-policy"] = "no-referrer"
+        response.headers["referrer-policy"] = "same-origin"  # by which the server knows its own pages
         response.headers["x-content-type-options"] = "nosniff"
         return response
 

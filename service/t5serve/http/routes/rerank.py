@@ -12,11 +12,11 @@ from t5serve.engine.fields import OVERLAP, Body, Count, CountOrZero, Many, NonEm
 from t5serve.engine.requests import RerankRequest
 from t5serve.errors import RequestError
 from t5serve.http import openapi
-from t5serve.http.answering import infer
-from t5serve.http.exchange import Exchange
-from t5serve.http.reading import read_request
+from t5serve.http.context import RequestContext
+from t5serve.http.inference import Inference, infer
+from t5serve.http.parsing import parse_request
+from t5serve.http.responses import json_response
 from t5serve.http.schemas import Schema
-from t5serve.http.writing import json_reply
 from t5serve_client.errors import brief
 from t5serve_client.results import RerankResult
 
@@ -61,7 +61,7 @@ class RerankBody(Body):
     relevant_spans: dict[str, Any] | None = Field(None, description='Only `{"mode": "disabled"}` is supported.')
 
 
-INDEX: Any = Field(description="The document's place in the request.")
+INDEX: Any = Field(description="The document's index in the request.")
 SCORE: Any = Field(description="From 0 to 1, unless `raw_scores`. Higher is more relevant.")
 
 
@@ -101,17 +101,17 @@ def add_rerank_route(app: FastAPI, engine: Engine, path: str, name: str) -> None
     @app.post(path, name=name, **openapi.inference(RerankBody, list[Rank] | CohereRanking))
     async def rerank(request: Request) -> Response:
         """Score documents against a query, best first. Needs a BERT cross-encoder, or monoT5 with `--decoder`."""
-        exchange: Exchange = request.state.exchange
-        body = await read_request(request, RerankBody, engine.limits)
+        context: RequestContext = request.state.context
+        body = await parse_request(request, RerankBody, engine.limits)
         translated = _translate(engine, body)
         if body.documents is not None:
-            exchange.params = {"texts": "documents"}
-        results: Iterable[RerankResult] = ()
+            context.param_names = {"texts": "documents"}
+        inference = Inference()
         if translated.texts or engine.info.reranker is None:  # the engine says why this model is no reranker
-            results = await infer(engine, exchange, translated)
+            inference = await infer(engine, context, translated)
         if body.documents is None:
-            return await exchange.work(exchange.writing_work, _write_as_tei, body, results)
-        return await exchange.work(exchange.writing_work, _write_as_cohere, exchange, body, results)
+            return await context.offload(inference.serialize_cost, _write_as_tei, body, inference)
+        return await context.offload(inference.serialize_cost, _write_as_cohere, body, inference, context.id)
 
 
 def _translate(engine: Engine, body: RerankBody) -> RerankRequest:
@@ -134,7 +134,7 @@ def _translate(engine: Engine, body: RerankBody) -> RerankRequest:
 
 
 def unsupported(param: str, reason: str, *remedies: str) -> RequestError:
-    """For an option of TEI's or Cohere's whose effect this server cannot give."""
+    """The error for an option of TEI's or Cohere's whose effect this server cannot give."""
     cause = f"This {param} is not supported: {reason}."
     return RequestError("invalid_value", cause, "leave it out", *remedies, param=param)
 
@@ -169,30 +169,32 @@ def _read_documents(documents: list[str | Document], rank_fields: list[str]) -> 
 
 
 def _best_first(body: RerankBody, results: Iterable[RerankResult]) -> list[RerankResult]:
-    """Documents with equal scores keep their order."""
+    """The `top_n` results, sorted by score. Documents with equal scores keep their order."""
     return sorted(results, key=lambda result: -result.score)[: body.top_n]
 
 
-def _write_as_tei(body: RerankBody, results: Iterable[RerankResult]) -> Response:
+def _write_as_tei(body: RerankBody, inference: Inference) -> Response:
     assert body.texts is not None
     ranks = []
-    for result in _best_first(body, results):
+    for result in _best_first(body, inference.results):
         rank: dict[str, Any] = {"index": result.index, "score": result.score}
         if body.return_text or body.return_documents:
             rank["text"] = body.texts[result.index]
         ranks.append(rank)
-    return json_reply(ranks)
+    return json_response(ranks)
 
 
-def _write_as_cohere(exchange: Exchange, body: RerankBody, results: Iterable[RerankResult]) -> Response:
+def _write_as_cohere(body: RerankBody, inference: Inference, request_id: str) -> Response:
     assert body.documents is not None
     ranks = []
-    for result in _best_first(body, results):
+    for result in _best_first(body, inference.results):
         rank: dict[str, Any] = {"index": result.index, "relevance_score": result.score}
         if body.return_text or body.return_documents:
             rank["document"] = _as_returned(body.documents[result.index], result.index)
         ranks.append(rank)
-    return json_reply({"id": exchange.id, "results": ranks, "meta": {"tokens": {"input_tokens": exchange.num_tokens}}})
+    return json_response(
+        {"id": request_id, "results": ranks, "meta": {"tokens": {"input_tokens": inference.num_tokens}}}
+    )
 
 
 def _as_returned(document: str | Document, index: int) -> orjson.Fragment:

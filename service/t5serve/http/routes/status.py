@@ -1,4 +1,4 @@
-"""The routes that tell of the server itself."""
+"""The routes about the server itself: /info, /health and /metrics."""
 
 import prometheus_client
 from fastapi import FastAPI, Response

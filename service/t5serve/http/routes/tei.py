@@ -6,14 +6,14 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
 from t5serve.engine.engine import Engine
-from t5serve.engine.fields import PROMPT_NAME, TRUNCATE, Body, Count, Ids, NonEmpty, Text, examples
+from t5serve.engine.fields import PROMPT_NAME, TRUNCATE, Body, Count, Ids, NonEmpty, Pooling, Text, examples
 from t5serve.engine.info import Info
 from t5serve.engine.outputs.pooling import normalize
 from t5serve.engine.requests import EncodeRequest
 from t5serve.http import openapi
-from t5serve.http.answering import answer_in_json, infer
-from t5serve.http.exchange import SIZE_CLASSES, Exchange
-from t5serve.http.reading import read_request
+from t5serve.http.context import SIZE_CLASSES, RequestContext
+from t5serve.http.inference import Inference, infer, respond_in_json
+from t5serve.http.parsing import parse_request
 from t5serve.http.routes.openai import check_dimensions
 from t5serve.http.routes.rerank import Direction, add_rerank_route, unsupported
 from t5serve.http.schemas import Matrix
@@ -38,7 +38,7 @@ class EmbedAllBody(Body):
 
 class EmbedBody(EmbedAllBody):
     normalize: bool = Field(True, description="Scale each vector to unit length.")
-    dimensions: Count | None = Field(None, description="Cut each vector to this length, before it is normalized.")
+    dimensions: Count | None = Field(None, description="Truncate each vector to this length, before it is normalized.")
     encoding_format: Literal["float"] | None = Field(None, description="Only `float` is supported.")
 
 
@@ -80,22 +80,23 @@ def add_tei_routes(app: FastAPI, engine: Engine) -> None:
     @app.post("/embed", **openapi.inference(EmbedBody, Matrix))
     async def embed(request: Request) -> Response:
         """`[inputs][d]`: pooled vectors in TEI's format, made as `"pooling": "model"` makes them."""
-        exchange: Exchange = request.state.exchange
-        exchange.params = PARAMS
-        body = await read_request(request, EmbedBody, engine.limits)
+        context: RequestContext = request.state.context
+        context.param_names = PARAMS
+        body = await parse_request(request, EmbedBody, engine.limits)
         check_dimensions(engine, body.dimensions)
-        translated = EncodeRequest.model_construct(**_input_fields(engine, body), pooling="model")
-        results = await infer(engine, exchange, translated)
-        return await answer_in_json(exchange, (_vector(body, result) for result in results))
+        inference = await _encode(engine, context, body, pooling="model")
+        vectors = (_vector(body, result) for result in inference.results)
+        return await respond_in_json(context, vectors, inference.serialize_cost)
 
     @app.post("/embed_all", **openapi.inference(EmbedAllBody, list[Matrix]))
     async def embed_all(request: Request) -> Response:
         """`[inputs][n][d_model]`: each token's encoding, in TEI's format."""
-        exchange: Exchange = request.state.exchange
-        exchange.params = PARAMS
-        body = await read_request(request, EmbedAllBody, engine.limits)
-        results = await infer(engine, exchange, EncodeRequest.model_construct(**_input_fields(engine, body)))
-        return await answer_in_json(exchange, (result.encoding for result in results))
+        context: RequestContext = request.state.context
+        context.param_names = PARAMS
+        body = await parse_request(request, EmbedAllBody, engine.limits)
+        inference = await _encode(engine, context, body, pooling=None)
+        encodings = (result.encoding for result in inference.results)
+        return await respond_in_json(context, encodings, inference.serialize_cost)
 
     # Hugging Face's client posts to the bare address, where TEI does what its model is for.
     if engine.info.reranker == "cross-encoder":
@@ -110,13 +111,14 @@ def _vector(body: EmbedBody, result: EncodeResult) -> Tensor:
     return normalize(vector) if body.normalize else vector
 
 
-def _input_fields(engine: Engine, body: EmbedAllBody) -> dict[str, Any]:
-    """The body's inputs and how to read them, as fields of /encode."""
+async def _encode(engine: Engine, context: RequestContext, body: EmbedAllBody, pooling: Pooling | None) -> Inference:
+    """Translate TEI's body into a request to /encode, and run it."""
     side = engine.info.truncation_side
     if body.truncation_direction is not None and body.truncation_direction.lower() != side:
         raise unsupported("truncation_direction", f"this model's texts are cut on the {side}")
+    context.offers_truncate_flag = body.truncate is None
     # To /encode, the name "" means no prompt, even if the checkpoint has a default one.
-    fields: dict[str, Any] = {"truncate": body.truncate, "prompt_name": body.prompt_name or ""}
-    if isinstance(body.inputs, str) or isinstance(body.inputs[0], str):
-        return fields | {"text": body.inputs}
-    return fields | {"input_ids": body.inputs}
+    fields: dict[str, Any] = {"truncate": body.truncate, "prompt_name": body.prompt_name or "", "pooling": pooling}
+    is_text = isinstance(body.inputs, str) or isinstance(body.inputs[0], str)
+    fields["text" if is_text else "input_ids"] = body.inputs
+    return await infer(engine, context, EncodeRequest.model_construct(**fields))

@@ -14,9 +14,9 @@ from t5serve.engine.requests import TokenizeRequest, as_list
 from t5serve.errors import RequestError
 from t5serve.http import openapi, schemas
 from t5serve.http.admission import check_reply_size
-from t5serve.http.exchange import Exchange
-from t5serve.http.reading import read_request
-from t5serve.http.writing import json_reply, present_fields
+from t5serve.http.context import RequestContext
+from t5serve.http.parsing import parse_request
+from t5serve.http.responses import json_response, present_fields
 from t5serve_client.results import TokenizeResult
 
 BYTES_PER_TOKEN = 80  # its name, id and offsets: as objects, and as text
@@ -50,49 +50,51 @@ def add_tokenize_route(app: FastAPI, engine: Engine) -> None:
     )
     async def tokenize(request: Request) -> Response:
         """How the model reads a text. No inference, and no limit in tokens."""
-        exchange: Exchange = request.state.exchange
-        body = await read_request(request, TokenizeBody, engine.limits)
+        context: RequestContext = request.state.context
+        body = await parse_request(request, TokenizeBody, engine.limits)
         if (body.text is None) == (body.inputs is None):
             raise RequestError("invalid_value", 'Give either text or inputs, as in {"text": "Hello"}.', param="text")
         if body.inputs is not None:
-            exchange.params = {"text": "inputs"}
+            context.param_names = {"text": "inputs"}
             texts = TokenizeRequest.model_construct(text=body.inputs)
             prompt = engine.prompt_named(body.prompt_name or "")
             with_special = body.add_special_tokens is not False
             size = texts.reading_size() + len(prompt) * len(as_list(texts.text))
-            return await exchange.work(size, _write_as_tei, engine, exchange, texts, prompt, with_special)
+            return await context.offload(size, _write_as_tei, engine, context, texts, prompt, with_special)
         if body.add_special_tokens is not None or body.prompt_name is not None:
             param = "prompt_name" if body.add_special_tokens is None else "add_special_tokens"
             raise RequestError("invalid_value", f"{param} goes with inputs, not with text.", param=param)
         texts = TokenizeRequest.model_construct(text=body.text or "")
-        return await exchange.work(texts.reading_size(), _write, engine, exchange, texts)
+        return await context.offload(texts.reading_size(), _write, engine, context, texts)
 
 
-def _admitted(engine: Engine, exchange: Exchange, texts: TokenizeRequest, prompt: str = "") -> Iterator[TokenizeResult]:
-    """The reply's size is not known beforehand, so each text is admitted as it is tokenized."""
+def _tokenize_within_limits(
+    engine: Engine, context: RequestContext, texts: TokenizeRequest, prompt: str = ""
+) -> Iterator[TokenizeResult]:
+    """Tokenize the texts, and admit each as it comes, since the reply's size is not known beforehand."""
     for result in engine.tokenize(texts, prompt):
-        exchange.num_tokens += len(result.input_ids)
-        exchange.num_unknown += result.unknown_tokens
-        check_reply_size(exchange.num_tokens * BYTES_PER_TOKEN, engine.limits, [FEWER_TEXTS])
-        exchange.lease.take(len(result.input_ids) * BYTES_PER_TOKEN)
+        context.num_tokens += len(result.input_ids)
+        context.num_unknown += result.unknown_tokens
+        check_reply_size(context.num_tokens * BYTES_PER_TOKEN, engine.limits, [FEWER_TEXTS])
+        context.memory.reserve(len(result.input_ids) * BYTES_PER_TOKEN)
         yield result
 
 
-def _write(engine: Engine, exchange: Exchange, texts: TokenizeRequest) -> Response:
+def _write(engine: Engine, context: RequestContext, texts: TokenizeRequest) -> Response:
     usage = {"tokens": 0}
 
     def results() -> Iterator[dict[str, Any]]:
-        yield from map(present_fields, _admitted(engine, exchange, texts))
-        usage["tokens"] = exchange.num_tokens  # it is written after the results
+        yield from map(present_fields, _tokenize_within_limits(engine, context, texts))
+        usage["tokens"] = context.num_tokens  # it is written after the results
 
-    return json_reply({"model": engine.info.model, "results": results(), "usage": usage})
+    return json_response({"model": engine.info.model, "results": results(), "usage": usage})
 
 
 def _write_as_tei(
-    engine: Engine, exchange: Exchange, texts: TokenizeRequest, prompt: str, with_special: bool
+    engine: Engine, context: RequestContext, texts: TokenizeRequest, prompt: str, with_special: bool
 ) -> Response:
-    results = zip(as_list(texts.text), _admitted(engine, exchange, texts, prompt), strict=True)
-    return json_reply(_tei_tokens(prompt + text, result, with_special) for text, result in results)
+    results = zip(as_list(texts.text), _tokenize_within_limits(engine, context, texts, prompt), strict=True)
+    return json_response(_tei_tokens(prompt + text, result, with_special) for text, result in results)
 
 
 def _tei_tokens(text: str, result: TokenizeResult, with_special: bool) -> Iterator[dict[str, Any]]:
@@ -100,7 +102,7 @@ def _tei_tokens(text: str, result: TokenizeResult, with_special: bool) -> Iterat
     byte_offsets = [0, *accumulate(len(character.encode()) for character in text)]
     for id_, name, (start, stop) in zip(result.input_ids, result.tokens, result.offsets, strict=True):
         if stop > 0:
-            place = {"start": byte_offsets[start], "stop": byte_offsets[stop]}
-            yield {"id": id_, "text": text[start:stop], "special": False, **place}
+            span = {"start": byte_offsets[start], "stop": byte_offsets[stop]}
+            yield {"id": id_, "text": text[start:stop], "special": False, **span}
         elif with_special:
             yield {"id": id_, "text": name, "special": True, "start": None, "stop": None}

@@ -10,6 +10,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from t5serve.http.headers import JSON, SAFETENSORS
+from t5serve_client import safetensors_codec
 from t5serve_client.results import Tensor
 
 Piece = bytes | memoryview
@@ -17,7 +18,6 @@ Piece = bytes | memoryview
 # orjson holds the GIL, so a large tensor is written in pieces of this many values, a few milliseconds each.
 PIECE_VALUES = 65536
 CHUNK_BYTES = 2**18
-TYPE_NAMES = {"float32": "F32", "float16": "F16", "uint16": "BF16", "int32": "I32"}  # numpy has no bfloat16
 
 
 class PacedResponse(Response):
@@ -34,17 +34,17 @@ class PacedResponse(Response):
             return await send({"type": "http.response.body", "body": b"".join(self._pieces)})
         # A caller that has had the last byte may hang up, and has still been answered.
         *earlier, last = self._pieces
-        hang_up = scope["state"]["exchange"].hang_up()
+        disconnected = scope["state"]["context"].disconnected()
         for chunk in _in_chunks([*earlier, last[:-1]]):
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
             await asyncio.sleep(0)  # a fast reader never makes `send` wait, and others need their turn
-            if hang_up.done():
+            if disconnected.done():
                 return
         await send({"type": "http.response.body", "body": bytes(last[-1:])})
 
 
 def _in_chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
-    """The same bytes in pieces of even size. This also frees the spare room in orjson's, which can be tenfold."""
+    """Regroup the bytes into chunks of even size. This also frees the spare room in orjson's, which can be tenfold."""
     chunk = bytearray()
     for piece in pieces:
         for start in range(0, len(piece), CHUNK_BYTES):
@@ -61,7 +61,7 @@ def present_fields(result: object) -> dict[str, Any]:
 
 
 def move_tensors(fields: dict[str, Any], tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Any]:
-    """Puts the tensors among the fields into `tensors`, and returns the rest."""
+    """Put the tensors among the fields into `tensors`, and return the rest."""
     rest = {}
     for name, value in fields.items():
         if isinstance(value, np.ndarray):
@@ -71,42 +71,26 @@ def move_tensors(fields: dict[str, Any], tensors: dict[str, Tensor], prefix: str
     return rest
 
 
-def small_json_reply(content: object) -> Response:
+def small_json_response(content: object) -> Response:
     return PacedResponse([_dump(content)], JSON)
 
 
-def json_reply(content: object) -> Response:
-    """An iterator in the content is written as a list, item by item."""
+def json_response(content: object) -> Response:
+    """Serialize the content in pieces. An iterator in it becomes a list, item by item."""
     return PacedResponse(list(_in_chunks(_json_pieces(content))), JSON)
 
 
-def binary_reply(content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Response:
-    """A safetensors file, with `content` as JSON in its metadata. Writing the content may add to `tensors`.
-
-    The arrays are sent from where they lie. The library's writer would copy them twice, holding the GIL.
-    """
-    header = list(_in_chunks(_header_pieces(content, tensors)))
-    size = sum(map(len, header))
-    padding = b" " * (-size % 8)  # aligns the data
-    length_field = (size + len(padding)).to_bytes(8, "little")
-    pieces: list[Piece] = [length_field, *header, padding]
-    for tensor in tensors.values():
-        pieces.append(tensor.ravel().view(np.uint8).data)
-    return PacedResponse(pieces, SAFETENSORS)
+def binary_response(content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Response:
+    """A safetensors file, with `content` as JSON in its metadata. Writing the content may add to `tensors`."""
+    metadata = list(_in_chunks(_metadata_pieces(content)))
+    return PacedResponse(safetensors_codec.pack(tensors, metadata), SAFETENSORS)
 
 
-def _header_pieces(content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[bytes]:
-    yield b'{"__metadata__":{"response":"'
+def _metadata_pieces(content: Mapping[str, Any]) -> Iterator[bytes]:
+    yield b'{"response":"'
     for piece in _json_pieces(content):
         yield _dump(piece.decode())[1:-1]  # escaped, as a part of that string
     yield b'"}'
-    offset = 0
-    for name, tensor in tensors.items():
-        offsets = (offset, offset + tensor.nbytes)
-        entry = {"dtype": TYPE_NAMES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": offsets}
-        yield b"," + _dump(name) + b":" + _dump(entry)
-        offset += tensor.nbytes
-    yield b"}"
 
 
 def _json_pieces(value: object) -> Iterator[bytes]:
@@ -132,7 +116,7 @@ def _needs_pieces(value: object) -> bool:
 
 
 def _tensor_items(tensor: Tensor) -> Iterator[Iterable[bytes]]:
-    """Its items along the first axis, several at a time if they are small."""
+    """A tensor's items along the first axis, several at a time if they are small."""
     items_per_piece = PIECE_VALUES * len(tensor) // tensor.size
     if items_per_piece <= 1:
         yield from map(_json_pieces, tensor)
@@ -156,5 +140,5 @@ def _dump(value: object) -> bytes:
 
 
 def _as_known_type(value: Any) -> object:
-    """orjson writes no iterator, and no array that is not contiguous."""
+    """Convert what orjson cannot write: an iterator, or an array that is not contiguous."""
     return list(value) if isinstance(value, Iterator) else np.ascontiguousarray(value)

@@ -1,4 +1,4 @@
-"""Read a request's body or query into a request model, or say what is wrong with it."""
+"""Parse a request's body or query into a request model, or say what is wrong with it."""
 
 import codecs
 import json
@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from t5serve.engine.limits import Limits
 from t5serve.engine.validation import validate
 from t5serve.errors import RequestError, raise_limit
-from t5serve.http.exchange import VALUES_PER_CHARACTER, Exchange
+from t5serve.http.context import VALUES_PER_CHARACTER, RequestContext
 from t5serve.http.headers import PLAIN_TEXT, MediaType, parse_media_type
 from t5serve_client.errors import brief
 
@@ -32,29 +32,29 @@ HELD_BYTES_PER_BYTE = 5
 HELD_BYTES_PER_COMMA = 40
 
 
-async def read_request(request: Request, kind: type[Parsed], limits: Limits) -> Parsed:
-    exchange: Exchange = request.state.exchange
-    exchange.fields = kind.model_fields
+async def parse_request(request: Request, request_type: type[Parsed], limits: Limits) -> Parsed:
+    context: RequestContext = request.state.context
+    context.field_names = request_type.model_fields
     body = await read_body(request, limits.max_body_bytes)
     media_type = parse_media_type(request.headers.get("content-type", ""))
-    return await exchange.work(len(body) // VALUES_PER_CHARACTER, _parse_body, kind, body, media_type)
+    return await context.offload(len(body) // VALUES_PER_CHARACTER, _parse_body, request_type, body, media_type)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytearray:
-    """Stops at the limit, whether or not the caller declared a length."""
+    """Read the body, and stop at the limit, whether or not the caller declared a length."""
     coding = request.headers.get("content-encoding", "")
     if coding.lower() not in ("", "identity"):
         cause = f"Content-Encoding {brief(coding)} is not supported."
         raise RequestError("invalid_body", cause, "send the body uncompressed, without that header")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise _too_large(max_bytes)
-    lease = request.state.exchange.lease
+    memory = request.state.context.memory
     body = bytearray()
     try:
         async for chunk in request.stream():
             if len(body) + len(chunk) > max_bytes:
                 raise _too_large(max_bytes)
-            lease.take(HELD_BYTES_PER_BYTE * len(chunk) + HELD_BYTES_PER_COMMA * chunk.count(b","))
+            memory.reserve(HELD_BYTES_PER_BYTE * len(chunk) + HELD_BYTES_PER_COMMA * chunk.count(b","))
             body += chunk
     except ClientDisconnect:
         raise RequestError("caller_left", "The connection closed before the body ended.") from None
@@ -66,18 +66,18 @@ def _too_large(max_bytes: int) -> RequestError:
     return RequestError("body_too_large", cause, "send it in several requests", raise_limit("max_body_bytes"))
 
 
-def _parse_body(kind: type[Parsed], body: bytearray, media_type: MediaType) -> Parsed:
-    """`text/plain` is one text, on a route that has `text`. All else is JSON, since `curl -d` calls its JSON a form."""
+def _parse_body(request_type: type[Parsed], body: bytearray, media_type: MediaType) -> Parsed:
+    """Parse `text/plain` as one text, on a route that has `text`, and all else as JSON: `curl -d` labels it a form."""
     if media_type.name.startswith("multipart/"):
-        raise RequestError("invalid_body", "A multipart body is not supported.", *_ways_to_send(kind))
+        raise RequestError("invalid_body", "A multipart body is not supported.", *_ways_to_send(request_type))
     text = _decode(body, media_type.charset[:40])
-    if media_type.name == PLAIN_TEXT and "text" in kind.model_fields:
-        _refuse_mislabelled_json(kind, text)
-        return validate(kind, {"text": text})
-    return validate(kind, _parse_json(kind, text))
+    if media_type.name == PLAIN_TEXT and "text" in request_type.model_fields:
+        _refuse_mislabelled_json(request_type, text)
+        return validate(request_type, {"text": text})
+    return validate(request_type, _parse_json(request_type, text))
 
 
-def parse_query(kind: type[Parsed], query: QueryParams) -> Parsed:
+def parse_query(request_type: type[Parsed], query: QueryParams) -> Parsed:
     fields: dict[str, Any] = {}
     for name in query:
         texts = query.getlist(name)
@@ -85,7 +85,7 @@ def parse_query(kind: type[Parsed], query: QueryParams) -> Parsed:
             texts = ",".join(texts).split(",")  # heads=0,1 as well as heads=0&heads=1
         values = [int(text) if WHOLE_NUMBER.fullmatch(text) else text for text in texts]
         fields[name] = values if name in REPEATED_PARAMETERS or len(values) > 1 else values[0]
-    return validate(kind, fields)
+    return validate(request_type, fields)
 
 
 def _decode(body: bytearray, charset: str) -> str:
@@ -101,15 +101,15 @@ def _decode(body: bytearray, charset: str) -> str:
         raise RequestError("invalid_body", cause, "send the body as UTF-8") from None
 
 
-def _refuse_mislabelled_json(kind: type[BaseModel], text: str) -> None:
-    """A browser's `fetch` labels any string text/plain, and its caller would get the encoding of the JSON's source."""
+def _refuse_mislabelled_json(request_type: type[BaseModel], text: str) -> None:
+    """Refuse a JSON request that is labelled text/plain, as by a browser's `fetch`: it would be encoded as a text."""
     if not text.lstrip().startswith("{"):
         return
     try:
-        fields = _parse_json(kind, text)
+        fields = _parse_json(request_type, text)
     except RequestError:
         return
-    if fields.keys() & kind.model_fields.keys() & {"text", "input_ids"}:
+    if fields.keys() & request_type.model_fields.keys() & {"text", "input_ids"}:
         raise RequestError(
             "invalid_body",
             "The body is a JSON request, but it is labelled text/plain, which means one text to encode.",
@@ -117,7 +117,7 @@ def _refuse_mislabelled_json(kind: type[BaseModel], text: str) -> None:
         )
 
 
-def _parse_json(kind: type[BaseModel], text: str) -> dict[str, Any]:
+def _parse_json(request_type: type[BaseModel], text: str) -> dict[str, Any]:
     if len(text) > MAX_CONTAINERS:
         _check_containers(text)
     try:
@@ -125,27 +125,29 @@ def _parse_json(kind: type[BaseModel], text: str) -> dict[str, Any]:
     except orjson.JSONDecodeError as error:
         if "surrogate" in error.msg:  # json lets half of a pair through, and validation then names its text
             with suppress(ValueError, RecursionError):
-                validate(kind, _as_object(kind, json.loads(text)))
-        raise RequestError("invalid_body", f"The body is not JSON: {error}.", *_ways_to_send(kind)) from None
-    return _as_object(kind, fields)
+                validate(request_type, _as_object(request_type, json.loads(text)))
+        raise RequestError("invalid_body", f"The body is not JSON: {error}.", *_ways_to_send(request_type)) from None
+    return _as_object(request_type, fields)
 
 
-def _as_object(kind: type[BaseModel], value: object) -> dict[str, Any]:
+def _as_object(request_type: type[BaseModel], value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise RequestError("invalid_value", f"The body is {brief(value)}, not a JSON object.", *_ways_to_send(kind))
+        raise RequestError(
+            "invalid_value", f"The body is {brief(value)}, not a JSON object.", *_ways_to_send(request_type)
+        )
     return value
 
 
-def _ways_to_send(kind: type[BaseModel]) -> list[str]:
-    extra: Any = kind.model_config["json_schema_extra"]
+def _ways_to_send(request_type: type[BaseModel]) -> list[str]:
+    extra: Any = request_type.model_config["json_schema_extra"]
     ways = [f"send JSON such as {json.dumps(extra['examples'][0])}"]
-    if "text" in kind.model_fields:
+    if "text" in request_type.model_fields:
         ways.append("bare text as Content-Type: text/plain")
     return ways
 
 
 def _check_containers(text: str) -> None:
-    """Millions of tiny lists fit in a body, and parsing them would take a gigabyte and stall every other request."""
+    """Refuse a body of millions of tiny lists, which would take a gigabyte to parse and stall other requests."""
 
     def count_brackets(source: str) -> int:
         return source.count("[") + source.count("{")
