@@ -1,178 +1,152 @@
-"""`TextEncoder` beside transformers' encoder, by itself and inside unchanged diffusers pipelines."""
+"""`TextEncoder` by itself, beside transformers' encoder. test_pipelines.py has it inside diffusers."""
 
 import copy
-import re
-import shutil
-from contextlib import ExitStack
-from functools import cache
+import weakref
+from unittest.mock import Mock
 
-import accelerate
 import pytest
 import torch
 import transformers
-from diffusers import DiffusionPipeline
 
 from t5serve import Client, Error, Model, TextEncoder
-from tests.diffusion.pipelines import KINDS
-from tests.support.checkpoints import save_byt5, save_t5
-from tests.support.reference import assert_close
+from tests.support.checkpoints import save_t5
+from tests.support.serving import live
 from tests.support.sockets import threaded
 
-# PixArt lower-cases a prompt, and Wan unescapes it. The last is cut to the pipeline's length.
-PROMPTS = ["Hello  world, the Cat &amp; the river ", "the winter harvest " * 200]
-NEGATIVE_PROMPTS = ["", "a railway engine"]
+INPUT_IDS = torch.tensor([[5, 9, 7, 1], [8, 1, 0, 0]])
+MASK = INPUT_IDS != 0
 
 
 @pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    return cache(lambda name: KINDS[name].save(tmp_path_factory.mktemp("pipelines") / name))
+def t5(tiny_checkpoint):
+    model = transformers.T5EncoderModel.from_pretrained(tiny_checkpoint, attn_implementation="eager")
+    return model.requires_grad_(False)
 
 
-@pytest.fixture(scope="module")
-def t5_of(folder_of, bundle_of):
-    """A pipeline's own T5, behind a `Client` or a `Model`."""
-    with ExitStack() as stack:
-
-        @cache
-        def t5_of(name, way=Model):
-            bundle = bundle_of(folder_of(name), subfolder=KINDS[name].t5_component)
-            source = bundle if way is Model else stack.enter_context(threaded(bundle)).url
-            return stack.enter_context(way(source))
-
-        yield t5_of
+@pytest.fixture
+def model(tiny_bundle):
+    """Its `encode` records the calls."""
+    with Model(tiny_bundle) as model:
+        model.encode = Mock(wraps=model.encode)
+        yield model
 
 
-@pytest.fixture(scope="module")
-def load(folder_of):
-    def load(name, encoder=None, **options):
-        if encoder is not None:
-            options[KINDS[name].t5_component] = encoder
-        return DiffusionPipeline.from_pretrained(folder_of(name), **options)
-
-    return load
+def sent_ids(model):
+    return [list(map(list, call.kwargs["input_ids"])) for call in model.encode.call_args_list]
 
 
-@pytest.fixture(scope="module")
-def expected_of(load):
-    return cache(lambda name: draw(name, load(name)))
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-def draw(name, pipeline):
-    options = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "pt", "return_dict": False}
-    options |= KINDS[name].options
-    [images] = pipeline(prompt=PROMPTS, negative_prompt=NEGATIVE_PROMPTS, generator=torch.manual_seed(0), **options)
-    return images.float()
-
-
-@pytest.mark.parametrize("way", [Client, Model])
-@pytest.mark.parametrize("name", KINDS)
-def test_a_pipeline_draws_the_same_as_with_its_own_t5(load, t5_of, expected_of, name, way):
-    assert_close(draw(name, load(name, TextEncoder(t5_of(name, way)))), expected_of(name), 1e-4)
-
-
-@pytest.mark.parametrize("name", KINDS)
-def test_the_images_depend_on_t5(load, expected_of, name):
-    pipeline = load(name)
-    getattr(pipeline, KINDS[name].t5_component).encoder.final_layer_norm.weight.data *= 1.1
-    assert (draw(name, pipeline) - expected_of(name)).abs().max() > 1e-3
-
-
-def offload_sequentially(pipeline):
-    """What enable_sequential_cpu_offload does. It would name the device "cpu:0", on which accelerate fails."""
-    for component in pipeline.components.values():
-        if isinstance(component, torch.nn.Module):
-            accelerate.cpu_offload(component, torch.device("cpu"), offload_buffers=bool(component._parameters))
-
-
-@pytest.mark.parametrize(
-    "offload",
-    [
-        lambda pipeline: pipeline.enable_model_cpu_offload(device="cpu"),
-        offload_sequentially,
-        lambda pipeline: pipeline.enable_group_offload(torch.device("cpu"), offload_type="leaf_level"),
-    ],
-    ids=["model", "sequential", "group"],
-)
-def test_a_pipeline_can_be_offloaded(load, t5_of, expected_of, offload):
-    pipeline = load("flux", TextEncoder(t5_of("flux")))
-    offload(pipeline)
-    for _ in range(2):  # the first call moves the hooks
-        assert_close(draw("flux", pipeline), expected_of("flux"), 1e-4)
-
-
-def test_it_follows_its_pipeline_to_a_dtype_and_a_device(load, t5_of):
-    encoder = TextEncoder(t5_of("flux"))
-    moved = load("flux", encoder).to(torch.bfloat16)
-    assert encoder.dtype == torch.bfloat16
-    loaded = load("flux", TextEncoder(t5_of("flux"), torch.bfloat16), dtype=torch.bfloat16)
-    for pipeline in (moved, loaded):
-        assert pipeline.encode_prompt("the cat")[0].dtype == torch.bfloat16
-
-    moved.to("meta")
-    assert encoder.device == encoder(torch.tensor([[5, 1]]))[0].device == torch.device("meta")
-
-
-def test_the_manuals_example(request, folder_of, bundle_of):
-    page = (request.config.rootpath / "docs/diffusion.md").read_text()
-    [program] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    program = program.replace("black-forest-labs/FLUX.1-schnell", str(folder_of("flux"))).replace("=256", "=32")
-    found = {}
-    with threaded(bundle_of(folder_of("flux"), subfolder="text_encoder_2")) as server:
-        exec(program.replace("http://127.0.0.1:8000", server.url), found)
-    assert found["image"].size == (32, 32)
-
-
-def test_a_pipeline_that_is_saved_over_its_folder_keeps_its_t5(folder_of, t5_of, expected_of, tmp_path):
-    folder = shutil.copytree(folder_of("flux"), tmp_path / "flux")
-    t5_files = {path: path.read_bytes() for path in (folder / "text_encoder_2").iterdir()}
-    encoder = TextEncoder(t5_of("flux"))
-    DiffusionPipeline.from_pretrained(folder_of("flux"), text_encoder_2=encoder).save_pretrained(folder)
-    assert {path: path.read_bytes() for path in (folder / "text_encoder_2").iterdir()} == t5_files
-
-    shutil.rmtree(folder / "text_encoder_2")
-    pipeline = DiffusionPipeline.from_pretrained(folder, text_encoder_2=encoder)
-    assert_close(draw("flux", pipeline), expected_of("flux"), 1e-4)
-
-
-@pytest.mark.parametrize("name", KINDS)
-def test_a_model_of_another_width_is_refused(load, bundle_of, tmp_path, name):
-    with Model(bundle_of(save_t5(tmp_path / "narrow", d_model=24))) as narrow:
-        pipeline = load(name, TextEncoder(narrow))
-        with pytest.raises(Error, match="are 24 wide, and the pipeline needs 32"):
-            draw(name, pipeline)
-
-
-@pytest.mark.parametrize(("name", "served"), [("flux", "wan"), ("sd3", "wan"), ("pixart", "wan"), ("wan", "flux")])
-def test_a_model_of_the_same_width_with_another_vocabulary_is_refused(load, t5_of, name, served):
-    with pytest.raises(Error, match=r"another vocabulary: its id \d+ is"):
-        draw(name, load(name, TextEncoder(t5_of(served, Client))))
-
-
-def test_byt5s_own_names_for_bytes_are_no_other_vocabulary(load, bundle_of, tmp_path):
-    byt5 = save_byt5(tmp_path / "byt5")
-    with Model(bundle_of(byt5)) as model:
-        pipeline = load("pixart", TextEncoder(model))
-        pipeline.tokenizer = transformers.ByT5Tokenizer()
-        assert pipeline.encode_prompt("Zoë's 灯台")[0].shape == (1, 300, 32)
-
-
-def test_an_id_beyond_the_vocabulary_is_refused(t5_of):
-    with pytest.raises(Error, match="Input 1 has the id 256000, outside this model's 0 to 383"):
-        TextEncoder(t5_of("flux", Client))(torch.tensor([[5, 1], [256000, 1]]))
-
-
-@pytest.mark.parametrize("mask", [None, torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]], dtype=torch.bool)])
-def test_by_itself_it_has_transformers_outputs(tiny_checkpoint, tiny_bundle, mask):
-    input_ids = torch.tensor([[5, 9, 7, 1], [8, 1, 0, 0]])
+@pytest.mark.parametrize("mask", [None, MASK], ids=["none", "right"])
+def test_it_has_transformers_outputs(t5, tiny_bundle, mask):
     options = {"output_hidden_states": True, "output_attentions": True}
-    t5 = transformers.T5EncoderModel.from_pretrained(tiny_checkpoint, attn_implementation="eager").requires_grad_(False)
     with threaded(tiny_bundle) as server:
         encoder = copy.deepcopy(TextEncoder(server.url))
-        outputs = encoder(input_ids, mask, **options)
-        [encoding] = encoder(input_ids, mask, return_dict=False)
-    expected = t5(input_ids, mask, **options)
+        outputs = encoder(INPUT_IDS, mask, **options)
+        [encoding] = encoder(INPUT_IDS, mask, return_dict=False)
+    expected = t5(INPUT_IDS, mask, **options)
     for name in ("last_hidden_state", "hidden_states", "attentions"):
-        torch.testing.assert_close(outputs[name], expected[name], atol=1e-4, rtol=0)
-    assert torch.equal(outputs[0], encoding)
+        assert_close(outputs[name], expected[name])
+    assert_close(encoding, expected[0])
     for size in ("d_model", "d_kv", "d_ff", "num_layers", "num_heads", "vocab_size"):
         assert getattr(encoder.config, size) == getattr(t5.config, size)
+
+
+def test_zeroed_pads_are_zeros_and_are_not_sent(t5, model):
+    encoder = TextEncoder(model, padding="zeroed")
+    expected = t5(INPUT_IDS, MASK)[0] * MASK.unsqueeze(-1)
+    assert_close(encoder(INPUT_IDS, MASK)[0], expected)
+    assert sent_ids(model) == [[[5, 9, 7, 1], [8, 1]]]
+    assert_close(encoder(INPUT_IDS, MASK, output_hidden_states=True)[0], expected)
+    assert_close(encoder(INPUT_IDS)[0], t5(INPUT_IDS)[0])
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_a_reply_travels_in_the_encoders_dtype(model, name):
+    dtype = getattr(torch, name)
+    encoder = TextEncoder(model)
+    exact = encoder(INPUT_IDS)[0]
+    torch.testing.assert_close(encoder.to(dtype)(INPUT_IDS)[0], exact.to(dtype), atol=0, rtol=0)
+    assert [call.kwargs["dtype"] for call in model.encode.call_args_list] == ["float32", name]
+
+
+def test_the_last_distinct_prompts_are_cached(t5, model):
+    encoder = TextEncoder(model, cache_size=2)
+    for first_ids in ([5, 6, 5], [5], [7], [5], [6], [8, 9, 10, 6]):
+        input_ids = torch.tensor([[first_id, 1] for first_id in first_ids])
+        encodings = encoder(input_ids)[0]
+        assert_close(encodings, t5(input_ids)[0])
+        encodings.zero_()  # a caller may change what it was given
+    assert [[ids[0] for ids in call] for call in sent_ids(model)] == [[5, 6], [7], [6], [8, 9, 10]]
+
+
+def test_the_cache_tells_masks_apart_and_can_be_switched_off(t5, model):
+    encoder = TextEncoder(model)
+    for mask in (None, MASK, None):
+        assert_close(encoder(INPUT_IDS, mask)[0], t5(INPUT_IDS, mask)[0])
+    assert model.encode.call_count == 2
+    uncached = TextEncoder(model, cache_size=0)
+    for _ in range(2):
+        uncached(INPUT_IDS)
+    assert model.encode.call_count == 4
+
+
+def test_an_error_names_the_row_of_the_batch_even_if_others_are_cached(model):
+    encoder = TextEncoder(model)
+    encoder(torch.tensor([[5, 1]]))
+    with pytest.raises(Error, match="Input 1 has the id 256000, outside this model's 0 to 383"):
+        encoder(torch.tensor([[5, 1], [256000, 1]]))
+
+
+@pytest.mark.parametrize("option", [{"padding": "attended"}, {"cache_size": -1}, {"dtype": torch.float8_e4m3fn}])
+def test_a_bad_option_is_named(model, option):
+    with pytest.raises(Error) as caught:
+        TextEncoder(model, **option)
+    assert [caught.value.param] == list(option)
+
+
+def test_a_restart_with_other_weights_of_the_same_width_is_refused(tiny_bundle, bundle_of, tmp_path):
+    with live(tiny_bundle) as first:
+        encoders = [TextEncoder(first.url), TextEncoder(Client(first.url))]
+        encoders[0](INPUT_IDS[:1])
+    with live(bundle_of(save_t5(tmp_path / "tiny", seed=1)), "--port", first.url.rpartition(":")[2]):
+        for encoder in encoders:
+            with pytest.raises(Error) as caught:
+                encoder(INPUT_IDS)
+            assert caught.value.code == "wrong_model"
+
+
+def test_a_call_keeps_none_of_its_callers_locals_alive(model):
+    class Trainer:
+        text_encoder = None
+
+        def cache_embeddings(self):
+            vae = torch.nn.Linear(1, 1)
+            is_alive = weakref.ref(vae)
+            self.text_encoder(INPUT_IDS)
+            del vae
+            assert is_alive() is None
+
+    trainer = Trainer()
+    trainer.text_encoder = TextEncoder(model)
+    trainer.cache_embeddings()
+
+
+def test_it_can_be_compiled(t5, tiny_bundle):
+    with threaded(tiny_bundle) as server:
+        compiled = torch.compile(TextEncoder(server.url), backend="eager")
+        assert_close(compiled(INPUT_IDS, MASK)[0], t5(INPUT_IDS, MASK)[0])
+
+
+def test_a_move_to_fp8_changes_the_device_and_not_the_outputs_type(model):
+    encoder = TextEncoder(model, torch.bfloat16).to("meta", torch.float8_e4m3fn)
+    output = encoder(INPUT_IDS)[0]
+    assert (output.dtype, output.device.type) == (encoder.dtype, encoder.device.type) == (torch.bfloat16, "meta")
+
+
+def test_it_has_what_sd_scripts_looks_up(model):
+    encoder = TextEncoder(model).to(torch.bfloat16)
+    assert encoder.encoder.block[0].layer[0].SelfAttention.q.weight.dtype == torch.bfloat16
+    assert list(encoder.parameters())[2].dtype == torch.bfloat16
