@@ -37,12 +37,12 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
-    """Loaded on first use: the server shares the errors, and sets numpy's threads before it imports numpy."""
+    """Import a name on first use: the server shares the errors, and sets numpy's threads before it imports numpy."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    """So that a notebook completes the names before they are loaded."""
+    """Let a notebook complete the names before they are loaded."""
     return __all__

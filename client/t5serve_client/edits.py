@@ -1,55 +1,52 @@
-"""A call's edits. Its inputs go in several requests, each of which takes the edits of its own inputs."""
+"""Route a call's edits to its requests: each request gets the edits of its own inputs, and those for all inputs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from t5serve_client.inputs import size_of
+from t5serve_client.nested import size_of
 
 # An edit's numbers fill a body, but are far less work than as many characters of text.
-SIZE_PER_CHARACTER = 32
-CHARACTERS_PER_EDIT = 8  # so that a request stays within the limit on their number
+NUMBERS_PER_CHARACTER = 6
+CHARACTERS_PER_EDIT = 8  # so that a request stays within the limit on the number of edits
 
 
-class Edits:
-    """The engine checks them. One that is malformed goes into every request, to be refused there."""
+class EditRouter:
+    """Indexes edits by their `input`. A malformed edit goes into every request, and the engine refuses it there."""
 
     def __init__(self, edits: list[Any]) -> None:
         self._edits = edits
-        self._for_all: list[int] = []  # places in the caller's list, as the next has
+        # Both hold indices into `edits`.
+        self._for_all: list[int] = []
         self._by_input: dict[int, list[int]] = defaultdict(list)
-        for place, edit in enumerate(edits):
-            index: Any = edit.get("input") if isinstance(edit, dict) else None
-            if type(index) in (int, float) and index == int(index) >= 0:
-                self._by_input[int(index)].append(place)
+        for edit_index, edit in enumerate(edits):
+            input_index: Any = edit.get("input") if isinstance(edit, dict) else None
+            if type(input_index) in (int, float) and input_index == int(input_index) >= 0:
+                self._by_input[int(input_index)].append(edit_index)
             else:
-                self._for_all.append(place)
+                self._for_all.append(edit_index)
 
-    def size_of_input(self, index: int) -> int:
-        """In characters of text."""
-        own = [self._edits[place] for place in self._by_input.get(index, ())]
-        return len(own) * CHARACTERS_PER_EDIT + sum(map(size_of, own)) // SIZE_PER_CHARACTER
+    def size_for_input(self, input_index: int) -> int:
+        """What one input's own edits add to a request, in characters of text."""
+        own = [self._edits[edit_index] for edit_index in self._by_input.get(input_index, ())]
+        return len(own) * CHARACTERS_PER_EDIT + size_of(own) // NUMBERS_PER_CHARACTER
 
-    def size_for_all(self) -> int:
-        """Of those that go into every request."""
-        return sum(size_of(self._edits[place]) for place in self._for_all)
+    def indices_for(self, input_indices: Sequence[int]) -> list[int]:
+        """The indices of the edits that apply to these inputs, in order."""
+        edit_indices = list(self._for_all)
+        for input_index in input_indices:
+            edit_indices += self._by_input.get(input_index, ())
+        return sorted(edit_indices)
 
-    def places(self, indices: Sequence[int]) -> list[int]:
-        """Of the edits that apply to these inputs, in order."""
-        places = list(self._for_all)
-        for index in indices:
-            places += self._by_input.get(index, ())
-        return sorted(places)
-
-    def of_request(self, indices: Sequence[int]) -> list[Any]:
-        """`input` then counts from the start of the request."""
+    def for_request(self, input_indices: Sequence[int]) -> list[Any]:
+        """The edits that apply to these inputs, with `input` counted from the start of the request."""
         renumbered = {}
-        for number, index in enumerate(indices):
-            for place in self._by_input.get(index, ()):
-                renumbered[place] = self._edits[place] | {"input": number}
-        return [renumbered.get(place, self._edits[place]) for place in self.places(indices)]
+        for position, input_index in enumerate(input_indices):
+            for edit_index in self._by_input.get(input_index, ()):
+                renumbered[edit_index] = self._edits[edit_index] | {"input": position}
+        return [renumbered.get(index, self._edits[index]) for index in self.indices_for(input_indices)]
 
-    def first_beyond(self, num_inputs: int) -> tuple[int, int] | None:
-        """The place and the `input` of the first edit that is for no input."""
-        beyond = [(places[0], index) for index, places in self._by_input.items() if index >= num_inputs]
-        return min(beyond, default=None)
+    def first_out_of_range(self, num_inputs: int) -> tuple[int, int] | None:
+        """The index and the `input` of the first edit whose input does not exist."""
+        found = [(edit_indices[0], index) for index, edit_indices in self._by_input.items() if index >= num_inputs]
+        return min(found, default=None)

@@ -1,4 +1,4 @@
-"""A refusal holds data. It is put into words once, in the terms of whoever reads it: Python, JSON or flags."""
+"""Errors hold data, and are worded only when shown, in the reader's terms: Python keywords, JSON fields or flags."""
 
 import reprlib
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ SpellOption = Callable[[str, OptionValue], str | None]
 
 @dataclass(frozen=True)
 class Remedy:
-    """What the user can do about a refusal."""
+    """What the user can do about an error."""
 
     advice: str  # starts with a verb, in lower case; {} stands for the option or the setting
     option: str | None = None  # of a request; the remedy is offered only to a caller who has it
@@ -26,7 +26,7 @@ class Error(Exception):
     With an `index`, `cause` is the rest of a sentence about that input, such as "has no tokens."
     """
 
-    edit: int | None = None  # the place in `edits` of the one at fault
+    edit: int | None = None  # the index in `edits` of the one at fault
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class Error(Exception):
         return f"{type(self).__name__}({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle would call the constructor, whose arguments differ between subclasses."""
+        """Pickle the attributes. By default pickle calls the constructor, which differs between subclasses."""
         return Exception.__new__, (type(self), self.cause), vars(self)
 
     @property
     def subject(self) -> str:
-        """What goes before the cause."""
+        """The words before the cause, which name the edit or the input."""
         edit = "" if self.edit is None else f"edits[{self.edit}]: "
         return edit if self.index is None else f"{edit}Input {self.index} "
 
@@ -106,7 +106,7 @@ def _spell_keyword(option: str, value: OptionValue) -> str:
 
 
 def brief(value: object) -> str:
-    """A user's value for a message: never a large input in full."""
+    """A short repr of a user's value, for a message."""
     shortener = reprlib.Repr()
     shortener.maxlevel = 2
     shortener.maxstring = 64

@@ -1,9 +1,8 @@
 """The methods of `Model` and `Client`, written once so that either can replace the other."""
 
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Literal, overload
@@ -11,11 +10,12 @@ from typing import Any, Literal, overload
 import numpy as np
 from typing_extensions import Self, Unpack
 
+from t5serve_client.backend import Backend, Route
 from t5serve_client.errors import Error, brief
-from t5serve_client.inputs import BadValue, separate, to_plain
+from t5serve_client.inputs import InvalidValue, split_arguments, to_plain
 from t5serve_client.options import DecodeOptions, EncodeOptions, Texts
 from t5serve_client.results import BiasResult, DecodeResult, EncodeResult, RerankResult, TokenizeResult, tensors_of
-from t5serve_client.stream import SUSPICIOUS_UNKNOWN_SHARE, Reply, Route, Stream
+from t5serve_client.stream import SUSPICIOUS_UNKNOWN_SHARE, Stream
 
 UNREADABLE = (
     "{:.0%} of these texts' tokens are <unk>, so the model cannot read them, and different texts may get the same "
@@ -23,8 +23,8 @@ UNREADABLE = (
 )
 
 
-class Methods(ABC):
-    """Options are the fields of docs/api.md. A refusal raises `Error`. Any thread may call any method."""
+class Methods(Backend):
+    """The interface of `Model` and `Client`. Options are the fields of docs/api.md. Any thread may call any method."""
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +43,7 @@ class Methods(ABC):
     def encode(
         self, texts: Texts | None = None, *, progress: bool = False, **options: Unpack[EncodeOptions]
     ) -> list[EncodeResult]:
-        """One result for each text, in order, also for a single string."""
+        """Encode the texts. The list has one result for each, in order, also for a single string."""
         return list(self.iter_encode(texts, progress=progress, **options))
 
     @overload
@@ -107,7 +107,7 @@ class Methods(ABC):
         return sorted(results, key=lambda result: -result.score)
 
     def tokenize(self, texts: Texts) -> list[TokenizeResult]:
-        """How the model reads each text, with no prompt and no limit in tokens."""
+        """Split each text into the model's tokens, with no prompt and no limit in tokens."""
         return list(self._results("tokenize", {"text": texts}, progress=False))
 
     def bias(
@@ -128,17 +128,17 @@ class Methods(ABC):
             for name, indices in (("layers", layers), ("heads", heads)):
                 if indices is not None:
                     query[name] = _whole_numbers(name, to_plain(name, indices))
-        except BadValue as bad:
-            raise self._refusal(str(bad), bad.name) from None
+        except InvalidValue as invalid:
+            raise self._invalid_value(str(invalid), invalid.name) from None
         return self._bias(query)
 
     def _results(
         self, route: Route, arguments: Mapping[str, Any], progress: bool, return_errors: bool = False
     ) -> Generator[Any, None, None]:
         try:
-            options, inputs, count = separate(arguments)
-        except BadValue as bad:
-            raise self._refusal(str(bad), bad.name) from None
+            options, inputs, count = split_arguments(arguments)
+        except InvalidValue as invalid:
+            raise self._invalid_value(str(invalid), invalid.name) from None
         with ExitStack() as stack:
             stream = Stream(self, route, options, inputs, count=count)
             outcomes: Iterable[Any] = stack.enter_context(closing(stream.outcomes()))
@@ -158,25 +158,8 @@ class Methods(ABC):
                     warnings.warn(UNREADABLE.format(stream.unknown_share), stacklevel=3)
                 yield _widen_bfloat16(outcome) if options.get("dtype") == "bfloat16" else outcome
 
-    # What `Model` and `Client` each do in their own way. All values are plain: see inputs.py.
-
-    @abstractmethod
-    def _submit(self, route: Route, fields: dict[str, Any]) -> Future[Any]:
-        """Starts a request. Cancelling the future drops its work."""
-
-    @abstractmethod
-    def _receive(self, route: Route, future: Future[Any]) -> Reply:
-        """Waits for a request that `_submit` has started."""
-
     @abstractmethod
     def _bias(self, query: dict[str, Any]) -> BiasResult: ...
-
-    @abstractmethod
-    def _max_inputs(self) -> int: ...
-
-    def _refusal(self, cause: str, param: str, index: int | None = None) -> Error:
-        """For a value that cannot even be sent."""
-        return Error(cause, "invalid_value", param, index)
 
 
 def _check_source(texts: Texts | None, options: Mapping[str, Any]) -> None:
@@ -187,9 +170,9 @@ def _check_source(texts: Texts | None, options: Mapping[str, Any]) -> None:
 
 
 def _whole_number(name: str, value: Any) -> int:
-    """A URL's query has no types, so the server could not tell."""
+    """Convert a value to an int. The server cannot check its type, since a URL's query has none."""
     if type(value) not in (int, float) or value != int(value):
-        raise BadValue(name, f"holds {brief(value)}, which is not a whole number.")
+        raise InvalidValue(name, f"holds {brief(value)}, which is not a whole number.")
     return int(value)
 
 
@@ -197,11 +180,11 @@ def _whole_numbers(name: str, values: Any) -> list[int]:
     if not isinstance(values, list):
         return [_whole_number(name, values)]
     if not values:
-        raise BadValue(name, "is empty. Leave it out to select all.")
+        raise InvalidValue(name, "is empty. Leave it out to select all.")
     return [_whole_number(name, value) for value in values]
 
 
 def _widen_bfloat16(result: Any) -> Any:
-    """numpy has no bfloat16, which is the upper half of a float32."""
+    """Turn a result's bfloat16 bits into float32, whose upper half they are. numpy has no bfloat16."""
     widened = {name: (bits.astype(np.uint32) << 16).view(np.float32) for name, bits in tensors_of(result).items()}
     return replace(result, **widened)

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import httpx
 
 from t5serve_client import safetensors_codec
+from t5serve_client.backend import Route
 from t5serve_client.errors import Remedy, ServerError
 from t5serve_client.results import BiasResult, DecodeResult, EncodeResult, Tensor, TokenizeResult
-from t5serve_client.stream import Route
+from t5serve_client.urls import redact
 
 Result = TypeVar("Result", TokenizeResult, EncodeResult, DecodeResult, BiasResult)
 
@@ -39,10 +40,11 @@ def read_bias(body: memoryview) -> BiasResult:
 
 def read_error(response: httpx.Response, body: memoryview) -> ServerError:
     status = response.status_code
+    url = redact(response.url)
     try:
         parts = json.loads(bytes(body))["error"]
         if parts["code"] == "not_found":  # every t5serve has the routes that are asked for
-            cause = f"There is nothing at {response.url}. Give the server's address with no /v1 or route after it."
+            cause = f"There is nothing at {url}. Give the server's address with no /v1 or route after it."
             return ServerError(cause, status, "not_found", "url")
         remedies = [Remedy(**remedy) for remedy in parts["remedies"]]
         error = ServerError(parts["cause"], status, parts["code"], parts["param"], parts["index"], remedies)
@@ -51,7 +53,7 @@ def read_error(response: httpx.Response, body: memoryview) -> ServerError:
     except (ValueError, KeyError, TypeError):  # from a proxy, or another kind of server
         code = "body_too_large" if status == 413 else None
         start = bytes(body[:300]).decode(errors="replace")
-        return ServerError(f"{response.url} answered {status}: {start}", status, code)
+        return ServerError(f"{url} answered {status}: {start}", status, code)
 
 
 def _read_safetensors(body: memoryview) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -62,5 +64,5 @@ def _read_safetensors(body: memoryview) -> tuple[dict[str, Any], dict[str, Tenso
 
 
 def _build(kind: type[Result], values: dict[str, Any]) -> Result:
-    """Skips the fields that a newer server adds."""
+    """Make a result, without the fields that a newer server may add."""
     return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})

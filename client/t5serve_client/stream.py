@@ -1,39 +1,30 @@
-"""Cut any number of inputs into requests, keep two under way, and give back each input's outcome in order."""
+"""Split any number of inputs into requests, keep two in flight, and yield each input's result or error in order."""
 
+import os
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-from t5serve_client.edits import Edits
+from t5serve_client.backend import Backend, Route, Submission
+from t5serve_client.edits import EditRouter
 from t5serve_client.errors import Error, ServerError, brief
-from t5serve_client.inputs import BadValue, Entries, size_of, to_plain
-
-if TYPE_CHECKING:
-    from t5serve_client.methods import Methods
-
-Route = Literal["encode", "decode", "rerank", "tokenize"]
+from t5serve_client.inputs import CHARACTERS_PER_NUMBER, Entries, InvalidValue, to_plain
+from t5serve_client.nested import size_of
+from t5serve_client.request_size import RequestSize
 
 # Requests of about this size keep the engine's batches full, and cost little to send again.
 REQUEST_CHARACTERS = 65536
+CHARACTERS_PER_INPUT = 3  # its quotes and its comma
 # While one request's results are read, the engine works on the next.
-NUM_UNDER_WAY = 2
+NUM_IN_FLIGHT = 2
 # Above this share of <unk> tokens, the model is unlikely to be reading the inputs at all.
 SUSPICIOUS_UNKNOWN_SHARE = 0.1
-# Fewer inputs may get past these. Only the engine can tell a reply's size, since only it has the tokenizer.
-# And inference fails when one text is too long for the device's memory.
+# A request with fewer inputs may not get these errors. Only the engine can tell a reply's size, since only it has the
+# tokenizer. And inference fails when one text is too long for the device's memory.
 SIZE_CODES = ("body_too_large", "response_too_large", "too_many_inputs", "input_too_long", "inference_failed")
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What became of one request."""
-
-    outcome: list[Any] | Error  # a result for each input, or the refusal
-    fingerprint: str | None = None  # of the server that answered
-    unknown_share: float = 0  # of the inputs' tokens, those that are <unk>
+FORKED = "This iteration was started in another process, which gets its replies. Call iter_encode again after the fork."
 
 
 @dataclass(frozen=True)
@@ -44,8 +35,8 @@ class Input:
 
 @dataclass
 class Request:
-    inputs: list[Input]
-    future: Future[Any] | None = None
+    inputs: list[Input]  # those that have had no result yet
+    submission: Submission | None = None
 
 
 class Stream:
@@ -53,164 +44,173 @@ class Stream:
 
     def __init__(
         self,
-        model: "Methods",
+        backend: Backend,
         route: Route,
         options: Mapping[str, Any],
         inputs: Iterable[Entries],
-        fingerprint: str | None = None,
+        model_id: str | None = None,
         count: int | None = None,
     ) -> None:
-        """All replies must come from a model with the `fingerprint`, or else with that of the first reply.
-
-        `count` is the number of inputs, if it is known.
-        """
-        self._model = model
+        """`count` is the number of inputs, if it is known."""
+        self._backend = backend
         self._route = route
         shared = dict(options)
         edits = self._plain_edits(shared.pop("edits")) if isinstance(shared.get("edits"), list) else None
+        self._options = {}
         try:
-            self._options = {name: to_plain(name, value) for name, value in shared.items()}
-        except BadValue as bad:
-            raise model._refusal(str(bad), bad.name) from None
-        self.unknown_share = 0.0  # in the latest request that was answered
+            for name, value in shared.items():
+                self._options[name] = to_plain(name, value)
+        except InvalidValue as invalid:
+            raise backend._invalid_value(str(invalid), invalid.name) from None
         self._edits = None
         if edits and ("text" in options or "input_ids" in options):  # the inputs are this one source's targets
             self._options["edits"] = edits
         elif edits:
-            self._edits = Edits(edits)
+            self._edits = EditRouter(edits)
             if count is not None:
                 self._check_edited_inputs(count)
-        self._num_read = 0
+
+        self.unknown_share = 0.0  # in the latest reply
+        self._model_id = model_id and model_id.partition("-")[0]
+        self._process_id = os.getpid()
         self._unread = enumerate(inputs)
-        self._fingerprint = fingerprint
-        self._max_inputs = model._max_inputs()
-        self._inputs_per_request = self._max_inputs
-        # In the order of the inputs. An error stands in the place of the input that it refuses.
-        self._line: deque[Request | Error] = deque()
+        self._num_read = 0
+        self._request_size = RequestSize(backend._max_inputs())
+        # In the order of the inputs. An error stands for the one input that it is about.
+        self._pending: deque[Request | Error] = deque()
 
     def outcomes(self) -> Generator[Any, None, None]:
-        """Yields each input's result, or the `Error` that refuses it. An error about no one input is raised.
-
-        bfloat16 tensors are their bits, as uint16. The result of a reranked text is its score.
-        """
+        """Yield each input's result, or its `Error`. An error that is about no one input is raised."""
         try:
-            self._keep_busy()
-            while self._line:
-                outcomes = self._settle_first()
-                self._keep_busy()
+            self._submit_ahead()
+            while self._pending:
+                if os.getpid() != self._process_id:
+                    raise Error(FORKED, "unavailable")
+                outcomes = self._receive_next()
+                self._submit_ahead()
                 yield from outcomes
             if self._edits:
                 self._check_edited_inputs(self._num_read)
         finally:  # also on Ctrl-C, and when the caller stops reading
-            for request in self._line:
-                if isinstance(request, Request) and request.future is not None:
-                    request.future.cancel()
+            if os.getpid() == self._process_id:  # a forked child would shut its parent's sockets
+                for request in self._pending:
+                    if isinstance(request, Request) and request.submission is not None:
+                        request.submission.cancel()
 
-    def _keep_busy(self) -> None:
-        for place in range(NUM_UNDER_WAY):
-            if place == len(self._line) and not self._read_request():
+    def _submit_ahead(self) -> None:
+        for position in range(NUM_IN_FLIGHT):
+            if position == len(self._pending) and not self._read_request():
                 return
-            request = self._line[place]
-            if isinstance(request, Request) and request.future is None:
-                columns = {name: [item.entries[name] for item in request.inputs] for name in request.inputs[0].entries}
-                if self._edits:
-                    columns["edits"] = self._edits.of_request([item.index for item in request.inputs])
-                request.future = self._model._submit(self._route, self._options | columns)
+            request = self._pending[position]
+            if isinstance(request, Error) or request.submission is not None:
+                continue
+            if excess := request.inputs[self._request_size.num_inputs :]:
+                del request.inputs[self._request_size.num_inputs :]
+                self._pending.insert(position + 1, Request(excess))
+            request.submission = self._backend._submit(self._route, self._fields_of(request.inputs))
+
+    def _fields_of(self, inputs: list[Input]) -> dict[str, Any]:
+        columns: dict[str, list[Any]] = {}
+        for item in inputs:
+            for name, value in item.entries.items():
+                columns.setdefault(name, []).append(value)
+        if self._edits:
+            columns["edits"] = self._edits.for_request([item.index for item in inputs])
+        return self._options | columns
 
     def _read_request(self) -> bool:
-        """Add the next inputs to the line. False if there were none."""
+        """Add the caller's next inputs to the pending ones. False if there were none."""
         inputs: list[Input] = []
-        refusal = None
+        error = None
         size = 0
-        for index, entries in islice(self._unread, self._inputs_per_request):
+        for index, entries in islice(self._unread, self._request_size.num_inputs):
             self._num_read += 1
             try:
-                plain = {name: to_plain(name, value) for name, value in entries.items()}
-            except BadValue as bad:
-                refusal = self._model._refusal(bad.fault, bad.name, index)
+                for name, value in entries.items():
+                    entries[name] = to_plain(name, value)
+            except InvalidValue as invalid:
+                error = self._backend._invalid_value(invalid.reason, invalid.name, index)
                 break
-            inputs.append(Input(index, plain))
-            size += size_of(plain)
+            inputs.append(Input(index, entries))
+            size += CHARACTERS_PER_INPUT + size_of(entries, CHARACTERS_PER_NUMBER)
             if self._edits:
-                size += self._edits.size_of_input(index)
+                size += self._edits.size_for_input(index)
             if size >= REQUEST_CHARACTERS:
                 break
         if inputs:
-            self._line.append(Request(inputs))
-        if refusal:
-            self._line.append(refusal)
-        return bool(inputs or refusal)
+            self._pending.append(Request(inputs))
+        if error:
+            self._pending.append(error)
+        return bool(inputs or error)
 
-    def _settle_first(self) -> list[Any]:
-        """Wait for the first in line. If it is a request that is refused, its parts take its place."""
-        first = self._line[0]
-        if isinstance(first, Error):
-            return [self._line.popleft()]
-        assert first.future is not None
-        reply = self._model._receive(self._route, first.future)
-        self._line.popleft()
-        if reply.fingerprint is not None:
-            self._check_same_model(reply.fingerprint)
+    def _receive_next(self) -> list[Any]:
+        """Wait for the next outcomes. There are none if the first pending request has to be sent again."""
+        request = self._pending[0]
+        if isinstance(request, Error):
+            return [self._pending.popleft()]
+        assert request.submission is not None
+        reply = request.submission.receive()
+        if reply.model_id:
+            self._check_same_model(reply.model_id)
         if isinstance(reply.outcome, Error):
-            self._line.extendleft(reversed(self._split(first.inputs, reply.outcome)))
+            self._pending.popleft()
+            self._pending.extendleft(reversed(self._retries(request.inputs, reply.outcome)))
             return []
         self.unknown_share = reply.unknown_share
-        grown = max(self._inputs_per_request, 2 * len(first.inputs))
-        self._inputs_per_request = min(grown, self._max_inputs)
+        self._request_size.record_success(len(request.inputs))
+        del request.inputs[: len(reply.outcome)]
+        if not request.inputs:
+            self._pending.popleft()
         return reply.outcome
 
-    def _check_same_model(self, fingerprint: str) -> None:
-        self._fingerprint = self._fingerprint or fingerprint
-        if results_part(fingerprint) != results_part(self._fingerprint):
-            cause = "The server changed its model or its settings during this call, and the results would mix the two."
-            raise ServerError(f"{cause} Start again.", code="model_changed")
-
-    def _plain_edits(self, edits: Iterable[Any]) -> list[Any]:
-        plain = []
-        for place, edit in enumerate(edits):
-            try:
-                plain.append(to_plain("edits", edit))
-            except BadValue as bad:
-                raise self._edit_refusal(place, f"This {bad.fault}") from None
-        return plain
-
-    def _edit_refusal(self, place: int, cause: str) -> Error:
-        error = self._model._refusal(cause, "edits")
-        error.edit = place
-        return error
-
-    def _check_edited_inputs(self, num_inputs: int) -> None:
-        assert self._edits is not None
-        if beyond := self._edits.first_beyond(num_inputs):
-            place, index = beyond
-            raise self._edit_refusal(place, f"input is {brief(index)}, and the last text is {num_inputs - 1}.")
-
-    def _split(self, inputs: list[Input], error: Error) -> list[Request | Error]:
+    def _retries(self, inputs: list[Input], error: Error) -> list[Request | Error]:
+        """What replaces a failed request. Raises if the error is the fault of no input, nor of their number."""
         if self._edits and error.edit is not None:
-            error.edit = self._edits.places([item.index for item in inputs])[error.edit]
+            error.edit = self._edits.indices_for([item.index for item in inputs])[error.edit]
         if error.index is not None:
             before, after = inputs[: error.index], inputs[error.index + 1 :]
             error.index = inputs[error.index].index  # the engine counts from the start of the request
-            # The rest goes in halves too, or each of many refusals would have all of it tokenized again.
+            # The rest goes in halves, or each of many errors would have all of it tokenized again.
             return [*_halves(before), error, *_halves(after)]
         if error.code not in SIZE_CODES:
             raise error
         if len(inputs) > 1:
-            self._inputs_per_request = len(inputs) // 2
-            return [*_halves(inputs)]
+            self._request_size.record_too_large(len(inputs))
+            return [Request(inputs)]
         [only] = inputs
-        shared_size = size_of(self._options) + (self._edits.size_for_all() if self._edits else 0)
-        options_fill_the_body = error.code == "body_too_large" and shared_size > size_of(only.entries)
-        if error.param in self._options or options_fill_the_body:
+        shared = self._options | {"shared edits": self._edits.for_request([]) if self._edits else []}
+        options_are_larger = size_of(shared, CHARACTERS_PER_NUMBER, 5) > size_of(only.entries, CHARACTERS_PER_NUMBER)
+        if error.param in self._options or (error.code == "body_too_large" and options_are_larger):
             raise error
         error.index = only.index
         error.cause = f"was refused. {error.cause}"
         return [error]
 
+    def _check_same_model(self, model_id: str) -> None:
+        self._model_id = self._model_id or model_id
+        if model_id != self._model_id:
+            cause = "The server changed its model or its settings during this call, and the results would mix the two."
+            raise ServerError(f"{cause} Start again.", code="model_changed")
 
-def results_part(model_id: str) -> str:
-    """The part of a server's `X-Model-Id` that decides results. What follows the hyphen stands for its limits."""
-    return model_id.partition("-")[0]
+    def _plain_edits(self, edits: Iterable[Any]) -> list[Any]:
+        plain = []
+        for edit_index, edit in enumerate(edits):
+            try:
+                plain.append(to_plain("edits", edit))
+            except InvalidValue as invalid:
+                raise self._invalid_edit(edit_index, f"This {invalid.reason}") from None
+        return plain
+
+    def _check_edited_inputs(self, num_inputs: int) -> None:
+        assert self._edits is not None
+        if out_of_range := self._edits.first_out_of_range(num_inputs):
+            edit_index, index = out_of_range
+            raise self._invalid_edit(edit_index, f"input is {brief(index)}, and the last text is {num_inputs - 1}.")
+
+    def _invalid_edit(self, edit_index: int, cause: str) -> Error:
+        error = self._backend._invalid_value(cause, "edits")
+        error.edit = edit_index
+        return error
 
 
 def _halves(inputs: list[Input]) -> list[Request]:

@@ -37,7 +37,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Loaded on first use: a client needs no engine, and the server sets numpy's threads before it imports numpy."""
+    """Import a name on first use: a client needs no engine, and the server sets numpy's threads before it loads."""
     if name == "__version__":
         return import_module("importlib.metadata").version("t5serve")
     if name not in (*__all__, "TextEncoder"):
@@ -46,5 +46,5 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    """So that a notebook completes the names before they are loaded."""
+    """Let a notebook complete the names before they are loaded."""
     return __all__

@@ -3,9 +3,10 @@
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future
-from dataclasses import replace
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,15 +20,14 @@ from t5serve.engine.validation import validate
 from t5serve.errors import SetupError
 from t5serve.opening import open_engine
 from t5serve.settings import ModelSettings
+from t5serve_client.backend import Reply, Route, Submission
 from t5serve_client.errors import Error
 from t5serve_client.methods import Methods
 from t5serve_client.results import BiasResult, tensors_of
-from t5serve_client.stream import Reply, Route
 
-# A call is split into requests of at most this size, so that `iter_encode` takes bounded memory.
-# That refuses nothing: a request with one input has no limit.
+# A call is split into requests, and a request's tasks into slices, so that `iter_encode` takes bounded memory.
 REQUEST_INPUTS = 2048
-REQUEST_RESULT_BYTES = 256 * 2**20
+SLICE_RESULT_BYTES = 256 * 2**20
 REQUESTS: dict[Route, type[EncodeRequest | DecodeRequest | RerankRequest]] = {
     "encode": EncodeRequest,
     "decode": DecodeRequest,
@@ -41,7 +41,7 @@ ONE_PROCESS = (
 
 
 class Model(Methods):
-    """Runs MODEL, a Hugging Face id, a checkpoint or a bundle, in this process. A refusal raises `Error`.
+    """Runs MODEL, a Hugging Face id, a checkpoint or a bundle, in this process. Bad input raises `Error`.
 
     `options` are those of `t5serve serve` that are not about HTTP, such as `precision`, `decoder` and `device`.
     """
@@ -67,50 +67,28 @@ class Model(Methods):
             self._stop()
 
     def info(self) -> dict[str, Any]:
-        info = self._open_engine().info
+        info = self._running_engine().info
         return info.model_dump(mode="json") | {"limits": {"max_length": info.limits["max_length"]}}
 
-    def _submit(self, route: Route, fields: dict[str, Any]) -> Future[Any]:
-        engine = self._open_engine()
-        answered: Future[Any]
+    def _submit(self, route: Route, fields: dict[str, Any]) -> Submission:
+        engine = self._running_engine()
         try:
             if route == "tokenize":
-                answered = Future()
-                answered.set_result(list(engine.tokenize(validate(TokenizeRequest, fields))))
-                return answered
+                return FinishedSubmission(list(engine.tokenize(validate(TokenizeRequest, fields))))
             tasks, cost = engine.plan(validate(REQUESTS[route], fields))
-            if tasks[-1].index > 0 and cost.result_bytes() > REQUEST_RESULT_BYTES:
-                raise Error("These inputs are to be encoded in parts.", "response_too_large")
-            return engine.submit(tasks).future
+            return EngineSubmission(engine, route, tasks, cost.result_bytes())
         except Error as error:  # it is raised at its turn, as a server's would be
-            answered = Future()
-            answered.set_exception(error)
-            return answered
-
-    def _receive(self, route: Route, future: Future[Any]) -> Reply:
-        try:
-            error = future.exception()
-        except CancelledError:
-            raise Error(CLOSED, "unavailable") from None
-        if isinstance(error, Error):
-            return Reply(error.with_traceback(None))  # its frames would keep the request's tensors alive
-        if route == "tokenize":
-            return Reply(future.result())
-        tasks: Sequence[Task[Any]] = future.result()
-        results = list(results_of(tasks))
-        if route == "rerank":
-            results = [result.score for result in results]
-        return Reply(results, unknown_share=unknown_share(tasks))
+            return FinishedSubmission(error.with_traceback(None))  # its frames would keep the request alive
 
     def _bias(self, query: dict[str, Any]) -> BiasResult:
-        result = self._open_engine().bias(validate(BiasRequest, query))
+        result = self._running_engine().bias(validate(BiasRequest, query))
         copies: dict[str, Any] = {name: view.copy() for name, view in tensors_of(result).items()}
         return replace(result, **copies)
 
     def _max_inputs(self) -> int:
         return REQUEST_INPUTS
 
-    def _open_engine(self) -> Engine:
+    def _running_engine(self) -> Engine:
         if os.getpid() != self._process_id:
             raise Error(ONE_PROCESS, "unavailable")
         engine = self._engine
@@ -119,15 +97,73 @@ class Model(Methods):
         return engine
 
 
+@dataclass
+class FinishedSubmission(Submission):
+    outcome: list[Any] | Error
+
+    def receive(self) -> Reply:
+        return Reply(self.outcome)
+
+    def cancel(self) -> None:
+        """Nothing is left to cancel."""
+
+
+class EngineSubmission(Submission):
+    """Runs a request's tasks one slice at a time. The next slice starts when the results of the last are taken."""
+
+    def __init__(self, engine: Engine, route: Route, tasks: Sequence[Task[Any]], result_bytes: int) -> None:
+        self._engine = engine
+        self._route = route
+        self._slices = deque([tasks] if result_bytes <= SLICE_RESULT_BYTES else _slice_tasks(tasks, result_bytes))
+        self._num_received = 0
+        self._future = engine.submit(self._slices.popleft()).future
+
+    def receive(self) -> Reply:
+        try:
+            error = self._future.exception()
+        except CancelledError:
+            raise Error(CLOSED, "unavailable") from None
+        if isinstance(error, Error):
+            if error.index is not None:
+                error.index -= self._num_received
+            return Reply(error.with_traceback(None))  # its frames would keep the request's tensors alive
+        tasks = self._future.result()
+        if self._slices:
+            self._future = self._engine.submit(self._slices.popleft()).future
+        results = list(results_of(tasks))
+        self._num_received += len(results)
+        if self._route == "rerank":
+            results = [result.score for result in results]
+        return Reply(results, unknown_share=unknown_share(tasks))
+
+    def cancel(self) -> None:
+        self._future.cancel()
+
+
+def _slice_tasks(tasks: Sequence[Task[Any]], result_bytes: int) -> list[Sequence[Task[Any]]]:
+    """Split tasks into slices whose results fit in `SLICE_RESULT_BYTES`. One input's tasks stay in one slice."""
+    max_values = sum(task.num_values for task in tasks) * SLICE_RESULT_BYTES / result_bytes
+    slices = []
+    start = 0
+    num_values = 0
+    for position, task in enumerate(tasks):
+        if num_values + task.num_values > max_values and position > start and task.index != tasks[position - 1].index:
+            slices.append(tasks[start:position])
+            start = position
+            num_values = 0
+        num_values += task.num_values
+    return [*slices, tasks[start:]]
+
+
 def _expand_path(value: object) -> object:
-    """A path becomes the string that a shell would have passed to the command."""
+    """Turn a path into the string that a shell would have passed to the command."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and value.startswith("~/")):
         return str(Path(value).expanduser())
     return value
 
 
 def _stop(engine: Engine, process_id: int) -> None:
-    """The garbage collector may call this on any thread, even on one of those that closing waits for."""
+    """Close the engine. The garbage collector may call this on any thread, even on a worker that closing waits for."""
     if os.getpid() != process_id:
         return
     if threading.current_thread().name == WORKER_NAME:

@@ -1,6 +1,8 @@
 """What `Client` has of its own: the network. test_methods.py has what it shares with `Model`."""
 
+import base64
 import gzip
+import logging
 import multiprocessing
 import pickle
 import signal
@@ -9,13 +11,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from t5serve import Client, ServerError
+from t5serve import Client, Error, ServerError
 from t5serve_client import connection
 from tests.explorer.hosting import hosted
 from tests.support.checkpoints import prose, save_t5
@@ -52,12 +55,65 @@ def test_an_address_and_a_key_may_be_as_a_file_holds_them(tiny_bundle):
             client.encode("a")
 
 
-@pytest.mark.parametrize("given", [{"url": ""}, {"url": "localhost:80x"}, {"api_key": "secret\nand a comment"}])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"url": ""},
+        {"url": "localhost:80x"},
+        {"url": "http://user:secret/part@localhost"},
+        {"api_key": "secret\nand a comment"},
+        {"api_key": "secret\0"},
+    ],
+)
 def test_an_unusable_address_or_key_is_refused_at_once(given):
     with pytest.raises(ServerError) as caught:
         Client(**given)
     assert [caught.value.param] == list(given)
     assert "secret" not in str(caught.value)
+
+
+@contextmanager
+def recording_server():
+    """It answers 500. Yields its address, and the headers of each request."""
+    seen = []
+
+    class Recorder(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.headers)
+            self.send_error(500)
+
+    with HTTPServer(("127.0.0.1", 0), Recorder) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
+
+
+def test_a_password_in_the_url_is_sent_and_never_shown(monkeypatch):
+    logged = []
+    monkeypatch.setattr(logging.getLogger("httpx"), "info", lambda *parts: logged.extend(map(str, parts)))
+    with socket.socket() as unused, recording_server() as (address, seen):
+        unused.bind(("127.0.0.1", 0))
+        for host in (address, f"127.0.0.1:{unused.getsockname()[1]}"):
+            client = Client(f"http://user:secret@{host}", retry_seconds=0)
+            with client, pytest.raises(ServerError, match=host) as caught:
+                client.info()
+            assert "secret" not in f"{caught.value!r} {client!r} {logged}"
+    assert f"http://{address}/info" in logged
+    assert seen[0]["Authorization"] == "Basic " + base64.b64encode(b"user:secret").decode()
+
+
+def test_only_another_machine_is_reached_through_a_proxy(monkeypatch):
+    with recording_server() as (proxy, proxied), recording_server() as (address, direct):
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"http://{proxy}")
+        for host in ("127.0.0.1", "LocalHost", "0.0.0.0", "127.1", "gpu-box.invalid"):
+            with Client(address.replace("127.0.0.1", host)) as client, pytest.raises(ServerError, match="500"):
+                client.info()
+    assert [headers["Host"].partition(":")[0] for headers in proxied] == ["gpu-box.invalid"]
+    assert len(direct) == 4
 
 
 def test_another_kind_of_server_is_quoted():
@@ -119,11 +175,13 @@ def test_50000_texts_in_one_call_through_a_restart(tiny_bundle, tiny):
     assert_close(np.stack([result.embedding for result in results]), expected[np.arange(50_000) % 997])
 
 
-def test_a_restart_with_another_model_ends_the_call_but_not_the_client(tiny_bundle, bundle_of, tmp_path):
+def test_a_restart_with_another_model_ends_the_call_and_a_client_with_a_fingerprint(tiny_bundle, bundle_of, tmp_path):
     namesake = bundle_of(save_t5(tmp_path / "tiny", seed=1))
     with live(tiny_bundle, "--max-inputs", 2) as first, Client(first.url) as client:
         results = client.iter_encode(["the cat"] * 100, pooling="mean")
         before = next(results).embedding
+        pinned = Client(first.url, fingerprint=client.info()["bundle_fingerprint"])
+        assert_close(pinned.encode("the cat", pooling="mean")[0].embedding, before, 1e-5)
         first.process.kill()
         first.process.wait()
         with live(namesake, "--port", first.url.rpartition(":")[2]):
@@ -132,11 +190,24 @@ def test_a_restart_with_another_model_ends_the_call_but_not_the_client(tiny_bund
                     assert_close(result.embedding, before, 1e-5)
             assert caught.value.code == "model_changed"
             assert np.abs(client.encode("the cat", pooling="mean")[0].embedding - before).max() > 0.1
+            copy = pickle.loads(pickle.dumps(pinned))
+            for call in (lambda: pinned.encode("a"), lambda: copy.tokenize("a"), pinned.bias, pinned.info):
+                with pytest.raises(ServerError, match="expected weights") as caught:
+                    call()
+                assert caught.value.code == "wrong_model"
+
+
+def test_a_fingerprint_from_before_a_migration_matches(request, bundle_of):
+    with threaded(bundle_of(request.config.rootpath / "tests/compatibility/format-2/t5")) as server:
+        [earlier] = server.client.get("/info").json()["migrated_from"]
+        with Client(server.url, fingerprint=earlier) as client:
+            assert client.encode(input_ids=[5, 1])[0].input_ids == [5, 1]
 
 
 def test_a_restart_with_other_limits_shows_in_the_fingerprint_and_lets_a_call_go_on(tiny_bundle):
-    with live(tiny_bundle, "--max-inputs", 2) as first, Client(first.url) as client:
-        before = client.info()
+    with live(tiny_bundle, "--max-inputs", 2) as first:
+        before = first.client.get("/info").json()
+        client = Client(first.url, fingerprint=before["bundle_fingerprint"])
         results = client.iter_encode(["the cat"] * 20, pooling="mean")
         next(results)
         first.process.kill()
@@ -167,6 +238,25 @@ def test_forked_workers_and_a_pickled_copy_each_get_their_own_results(tiny_bundl
         assert [worker.exitcode for worker in workers] == [0] * len(texts)
         with pickle.loads(pickle.dumps(client)) as copy:
             assert copy.encode(texts[0])[0].input_ids == client.encode(texts[0])[0].input_ids == expected[0]
+
+
+def test_an_iteration_cannot_go_on_in_a_forked_child_and_the_parents_is_unharmed(tiny_bundle):
+    gate = Gate()
+    with threaded(tiny_bundle, gate.wrap, max_inputs=1) as server, Client(server.url, retry_seconds=0) as client, gate:
+        results = client.iter_encode(input_ids=[[5], [6], [Gate.HELD]])
+        next(results), next(results)
+        gate.wait_for_a_batch()
+
+        def go_on():
+            with pytest.raises(Error, match="started in another process"):
+                next(results)
+
+        child = multiprocessing.get_context("fork").Process(target=go_on, daemon=True)
+        child.start()
+        child.join(WAIT)
+        assert child.exitcode == 0
+        gate.open()
+        assert [result.input_ids for result in results] == [[Gate.HELD]]
 
 
 def test_ctrl_c_drops_the_servers_work_and_leaves_the_client_usable(tiny_bundle):

@@ -46,7 +46,7 @@ def test_results_equal_transformers_and_keep_their_order(model, tiny_checkpoint,
     assert results[0].embedding is None
     assert results[0].encoding.flags.writeable
     assert "encode: 60it" in capsys.readouterr().err
-    assert model.encode([]) == []
+    assert model.encode([]) == model.encode(input_ids=[]) == []
 
 
 def test_long_documents_are_read_in_windows(model, tiny_checkpoint):
@@ -199,8 +199,8 @@ def test_a_mask_may_be_boolean(model):
 def test_a_keyword_of_another_place_is_explained(model):
     with pytest.raises(TypeError, match="first argument"):
         model.encode("the cat", text="a river")
-    with pytest.raises(Error, match=r"attention_mask goes with encode, not with decode\. Send the ids without"):
-        model.decode(input_ids=[5, 1, 0], attention_mask=[1, 1, 0])
+    with pytest.raises(Error, match="pooling goes with encode, not with decode"):
+        model.decode("the cat", pooling="mean")
 
 
 def test_bfloat16_is_widened(model):
@@ -241,6 +241,15 @@ def test_a_refused_text_raises_at_its_turn_with_the_callers_index(model, text, c
         next(results)
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
         assert (error.code, error.param, error.index) == (code, "text", 30)
+
+
+def test_with_return_errors_a_refused_text_yields_its_error_and_the_rest_go_on(model):
+    texts = ["a", "a " * 200, "the", None, "cat"]
+    outcomes = list(model.iter_encode(texts, return_errors=True))
+    assert [(error.code, error.index) for error in outcomes[1::2]] == [("input_too_long", 1), ("invalid_value", 3)]
+    assert [result.tokens for result in outcomes[::2]] == [result.tokens for result in model.tokenize(texts[::2])]
+    with pytest.raises(Error, match="pooling"):
+        list(model.iter_encode(texts, return_errors=True, pooling="median"))
 
 
 def test_a_refused_target_or_span_has_the_callers_index(model):

@@ -13,6 +13,7 @@ import threading
 import tracemalloc
 import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -106,7 +107,7 @@ def test_a_servers_limits_do_not_apply(tiny_bundle):
 
 
 def test_large_results_come_in_bounded_memory(tiny_bundle, monkeypatch):
-    monkeypatch.setattr(model_module, "REQUEST_RESULT_BYTES", 2**20)
+    monkeypatch.setattr(model_module, "SLICE_RESULT_BYTES", 2**20)
     with Model(tiny_bundle) as model:
         tracemalloc.start()
         results = model.iter_encode(["a"] * 400, pad_to=100, padding="attended", output_attentions=True)
@@ -114,6 +115,34 @@ def test_large_results_come_in_bounded_memory(tiny_bundle, monkeypatch):
         _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak_bytes < total_bytes / 8
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 8}], ids=["whole", "windows"])
+def test_a_request_that_runs_in_slices_is_planned_once(tiny_bundle, monkeypatch, options):
+    texts = [prose(1 + seed % 9, seed) for seed in range(40)]
+    with Model(tiny_bundle) as model:
+        expected = model.encode(texts, **options)
+        monkeypatch.setattr(model_module, "SLICE_RESULT_BYTES", 4000)
+        engine = model._engine
+        monkeypatch.setattr(engine, "plan", Mock(wraps=engine.plan))
+        monkeypatch.setattr(engine, "submit", Mock(wraps=engine.submit))
+        results = model.encode(texts, **options)
+    assert engine.plan.call_count == 1
+    assert engine.submit.call_count > 3
+    field = "window_embeddings" if options else "encoding"
+    for result, whole in zip(results, expected, strict=True):
+        assert_close(getattr(result, field), getattr(whole, field), 1e-5)
+
+
+def test_a_text_that_fails_in_a_later_slice_has_the_callers_index(tiny_bundle, monkeypatch):
+    monkeypatch.setattr(model_module, "SLICE_RESULT_BYTES", 1000)
+    input_ids = [[5 + index, 1] for index in range(20)]
+    overflow = {"site": "residual", "layer": 1, "input": 13, "set": [1e8] * 32}
+    with Model(tiny_bundle) as model:
+        options = {"edits": [overflow], "dtype": "float16", "output_hidden_states": [1]}
+        outcomes = list(model.iter_encode(input_ids=input_ids, return_errors=True, **options))
+    assert outcomes.pop(13).index == 13
+    assert [result.input_ids for result in outcomes] == input_ids[:13] + input_ids[14:]
 
 
 def test_ctrl_c_stops_a_long_call_and_leaves_the_model_usable(tiny_bundle):

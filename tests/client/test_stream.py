@@ -1,24 +1,24 @@
 """How a call is cut into requests, against a backend whose result for a text is that text."""
 
 import itertools
-from concurrent.futures import Future
+import random
 
 import pytest
 
 from t5serve import Error
-from t5serve_client.methods import Methods
-from t5serve_client.stream import Reply, Stream
+from t5serve.model import FinishedSubmission
+from t5serve_client.backend import Backend
+from t5serve_client.stream import Stream
 
 
-class Echo:
+class Echo(Backend):
     """It refuses the text "bad", and any request whose texts have more than `max_characters` in all."""
-
-    _refusal = Methods._refusal
 
     def __init__(self, max_characters=10**9, code="response_too_large"):
         self.max_characters = max_characters
         self.code = code
         self.requests = []
+        self.num_too_large = 0
 
     def _max_inputs(self):
         return 512
@@ -26,17 +26,12 @@ class Echo:
     def _submit(self, route, fields):
         texts = fields["text"]
         self.requests.append(texts)
-        future = Future()
         if "bad" in texts:
-            future.set_result(Error("is bad, unlike Input 1.", "invalid_value", "text", texts.index("bad")))
-        elif sum(map(len, texts)) > self.max_characters:
-            future.set_result(Error("That is too much.", self.code))
-        else:
-            future.set_result(texts)
-        return future
-
-    def _receive(self, route, future):
-        return Reply(future.result())
+            return FinishedSubmission(Error("is bad, unlike Input 1.", "invalid_value", "text", texts.index("bad")))
+        if sum(map(len, texts)) > self.max_characters:
+            self.num_too_large += 1
+            return FinishedSubmission(Error("That is too much.", self.code))
+        return FinishedSubmission(texts)
 
 
 def outcomes(backend, texts):
@@ -51,10 +46,20 @@ def test_requests_grow_again_after_a_split_for_size():
     assert len(backend.requests[-2]) == 512
 
 
-def test_requests_stay_near_the_size_that_fits():
+@pytest.mark.parametrize("lengths", [[10], range(2, 19)], ids=["equal", "varied"])
+def test_a_small_limit_is_learned(lengths):
+    texts = ["x" * length for length in random.Random(0).choices(lengths, k=5000)]
     backend = Echo(max_characters=100)
-    assert len(list(outcomes(backend, ["0123456789"] * 5000))) == 5000
-    assert max(map(len, backend.requests[300:])) <= 20
+    assert list(outcomes(backend, texts)) == texts
+    assert backend.num_too_large < len(backend.requests) / 15
+    assert len(backend.requests) < 3 * 500  # with 10 texts in each, there would be 500
+
+
+def test_long_texts_now_and_then_do_not_keep_requests_small():
+    texts = ["x" * 4000, *["x"] * 999] * 20
+    backend = Echo(max_characters=4000)
+    assert list(outcomes(backend, texts)) == texts
+    assert len(backend.requests) < 20 * 60
 
 
 def test_each_refusal_takes_its_inputs_place_and_has_the_callers_index():
@@ -90,14 +95,18 @@ def test_an_endless_input_is_read_two_requests_ahead():
     assert next(numbers) == 3 * 512
 
 
-def test_what_is_under_way_is_cancelled_when_the_wait_is_interrupted():
-    class Interrupted(Future):
-        def result(self):
+def test_requests_in_flight_are_cancelled_when_the_wait_is_interrupted():
+    cancelled = []
+
+    class Interrupted:
+        def receive(self):
             raise KeyboardInterrupt
 
-    backend, futures = Echo(), [Interrupted(), Interrupted()]
-    unused = iter(futures)
-    backend._submit = lambda route, fields: next(unused)
+        def cancel(self):
+            cancelled.append(self)
+
+    backend = Echo()
+    backend._submit = lambda route, fields: Interrupted()
     with pytest.raises(KeyboardInterrupt):
         list(outcomes(backend, ["a"] * 5000))
-    assert all(future.cancelled() for future in futures)
+    assert len(set(cancelled)) == 2
