@@ -12,22 +12,22 @@ from pathlib import Path
 
 from t5serve.bundle.folder import Bundle, is_bundle
 from t5serve.bundle.manifest import FORMAT_VERSION
-from t5serve.bundle.source import ExportJob, ExportUnavailable
+from t5serve.bundle.options import ExportJob, ExportUnavailable
 from t5serve.errors import SetupError
-from t5serve_export.checkpoint.finding import Checkpoint, fetch_checkpoint
-from t5serve_export.progress import console, note, step
+from t5serve_export.checkpoint.loader import Checkpoint, fetch_checkpoint
+from t5serve_export.progress import console, step
 from t5serve_export.staging import check_replaceable, exclusive, staged
 
 
 def run(job: ExportJob) -> None:
     output = job.output.resolve()
     check_replaceable(output)
-    if is_bundle(Path(job.source.model)):
-        write = partial(_migrate, Bundle.open(Path(job.source.model)))
+    if is_bundle(Path(job.options.model)):
+        write = partial(_migrate, Bundle.open(Path(job.options.model)))
     else:
-        console.print(f"Exporting {job.source.model}")
+        console.print(f"Exporting {job.options.model}")
         with step("Opening the checkpoint"):
-            write = partial(_export, job, fetch_checkpoint(job.source))
+            write = partial(_export, job, fetch_checkpoint(job.options))
 
     with exclusive(output):
         if not job.replace and is_bundle(output):
@@ -40,14 +40,10 @@ def run(job: ExportJob) -> None:
 def _export(job: ExportJob, checkpoint: Checkpoint, folder: Path) -> None:
     # These import torch, which a mistake in the options need not wait for.
     from t5serve_export.export import write_bundle
-    from t5serve_export.memory import memory_shortage
+    from t5serve_export.memory import check_memory
 
-    if shortage := memory_shortage(checkpoint, job.source.precision):
-        if not job.replace:
-            raise SetupError(shortage)
-        note(f"{shortage} The export goes on, since its --output may be for another machine.")
-
-    found = write_bundle(job.source, checkpoint, folder).verification
+    check_memory(checkpoint, job.options.precision, for_this_machine=not job.replace)
+    found = write_bundle(job.options, checkpoint, folder).verification
     assert found is not None
     console.print(
         f"  Against transformers: largest error {found.max_encoding_error:.1e}, "

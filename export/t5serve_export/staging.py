@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from t5serve.bundle.folder import FILES, beside, is_bundle
-from t5serve.bundle.source import ExportUnavailable
+from t5serve.bundle.options import ExportUnavailable
 from t5serve.errors import SetupError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
+from t5serve.bundle.manifest import FORMAT_VERSION
 from t5serve.cli import commands
 from t5serve.errors import SetupError
 from tests.compatibility.second_program import BUNDLES
@@ -32,12 +33,13 @@ def listed(cache_dir):
 
 
 def test_list_shows_each_bundle_and_nothing_else(cache_dir):
-    header, new, old, spoiled = listed(cache_dir)
+    header, new, old, spoiled, unfinished = listed(cache_dir)
 
     assert header == ["NAME", "MODEL", "OPTIONS", "REVISION", "FORMAT", "SIZE"]
-    assert new[:5] == ["new", "tiny", "-", "-", "3"]
+    assert new[:5] == ["new", "tiny", "-", "-", str(FORMAT_VERSION)]
     assert old == ["old", "t5-int8", "--precision int8 --decoder", "-", "2", "511.3KB"]
     assert spoiled[0] == "spoiled" and "damaged" in spoiled[1]
+    assert unfinished[:2] == [".new.partial", "(an unfinished export)"]
 
 
 def test_a_cache_that_does_not_exist_is_empty(tmp_path):
@@ -51,10 +53,15 @@ def test_remove_takes_the_named_bundles_alone(cache_dir):
     assert {path.name for path in cache_dir.iterdir() if path.is_dir()} == {"new", ".new.partial", "notes"}
 
 
+def test_remove_takes_what_a_killed_export_left(cache_dir):
+    cache_command(cache_dir, "remove", ".new.partial")
+    assert {path.name for path in cache_dir.iterdir() if path.is_dir()} == {"new", "old", "spoiled", "notes"}
+
+
 def test_removing_a_link_leaves_its_target(cache_dir):
     (cache_dir / "link").symlink_to(cache_dir / "new")
     cache_command(cache_dir, "remove", "link")
-    assert [row[0] for row in listed(cache_dir)[1:]] == ["new", "old", "spoiled"]
+    assert [row[0] for row in listed(cache_dir)[1:]] == ["new", "old", "spoiled", ".new.partial"]
 
 
 @pytest.mark.parametrize("name", ["tiny", "notes", "../cache/new", ""])

@@ -8,10 +8,11 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from t5serve.bundle.folder import Bundle, is_bundle
+from t5serve.bundle.checksum_index import ChecksumIndex
+from t5serve.bundle.folder import Bundle, can_write, is_bundle
 from t5serve.bundle.keys import cache_key, earlier_bundle, migrated_folder
 from t5serve.bundle.manifest import Manifest
-from t5serve.bundle.source import ExportJob, ExportUnavailable, Source, public_name
+from t5serve.bundle.options import ExportJob, ExportOptions, ExportUnavailable, public_name
 from t5serve.errors import SetupError
 
 log = logging.getLogger("t5serve")
@@ -23,75 +24,86 @@ EXPORTER_ENVIRONMENT = {
 }
 
 
-def find_bundle(source: Source, cache_dir: Path) -> Bundle:
-    if is_bundle(Path(source.model)):
-        bundle = _open_named(source)
+def find_bundle(options: ExportOptions, cache_dir: Path) -> Bundle:
+    index = ChecksumIndex(cache_dir)
+    if is_bundle(Path(options.model)):
+        bundle = _open_named(options)
         if bundle.is_current:
             return bundle
-        source = Source(model=source.model)  # the options say nothing that the bundle does not
-        return _cached(source, cache_dir / cache_key(source), asked=source)
+        options = ExportOptions(model=options.model)  # the options say nothing that the bundle does not
+        return _cached(options, cache_dir / cache_key(options, index.checksum), asked=options)
 
-    folder = cache_dir / cache_key(source)
+    folder = cache_dir / cache_key(options, index.checksum)
     earlier = earlier_bundle(folder)
     if earlier is None or earlier == folder:
-        return _cached(source, folder, asked=source)
+        return _cached(options, folder, asked=options)
 
     # The exporter has been corrected since, so the checkpoint is read again if it can be.
     if migrated_folder(earlier) != folder:
         try:
-            return _cached(source, folder, asked=source)
+            return _cached(options, folder, asked=options)
         except ExportUnavailable as error:
             log.warning("Using %s, which an earlier t5serve exported. %s", earlier, error)
-    return _cached(Source(model=str(earlier)), migrated_folder(earlier), asked=source)
+    return _cached(ExportOptions(model=str(earlier)), migrated_folder(earlier), asked=options)
 
 
-def export(source: Source, output: Path) -> None:
+def export(options: ExportOptions, output: Path) -> None:
     """Write a bundle in a folder of the user's choice."""
-    if is_bundle(Path(source.model)) and _open_named(source).is_current:
-        raise SetupError(f"{source.model} is a bundle already. Serve it, or export its checkpoint.")
+    if is_bundle(Path(options.model)) and _open_named(options).is_current:
+        raise SetupError(f"{options.model} is a bundle already. Serve it, or export its checkpoint.")
     if not _has_exporter():
         raise ExportUnavailable("An export needs torch and transformers. Run this command where they are installed.")
-    _run_exporter(ExportJob(source=source, output=output, replace=True))
+    if not can_write(output.resolve().parent):
+        raise SetupError(f"The folder that holds {output} is read-only. Name another --output.")
+    _run_exporter(ExportJob(options=options, output=output, replace=True))
 
 
-def _open_named(source: Source) -> Bundle:
-    bundle = Bundle.open(Path(source.model))
-    _check_agreement(source, bundle.manifest)
+def _open_named(options: ExportOptions) -> Bundle:
+    bundle = Bundle.open(Path(options.model))
+    _check_agreement(options, bundle.manifest)
     return bundle
 
 
-def _cached(source: Source, folder: Path, asked: Source) -> Bundle:
-    """The bundle in a folder of the cache, which is made from `source` if need be. `asked` is what the user typed."""
-    if is_bundle(folder):
-        return Bundle.open(folder)
+def _cached(options: ExportOptions, folder: Path, asked: ExportOptions) -> Bundle:
+    """The bundle in a folder of the cache, which is made from `options` if need be. `asked` is what the user typed."""
+    if not is_bundle(folder):
+        _check_can_export(options, folder.parent, asked)
+        _run_exporter(ExportJob(options=options, output=folder, replace=False))
+    return Bundle.open(folder, mapped=not folder.is_symlink())  # a link leads to a folder of the user's
+
+
+def _check_can_export(options: ExportOptions, cache_dir: Path, asked: ExportOptions) -> None:
+    need = "is in an older format, and must be migrated" if is_bundle(Path(options.model)) else "must be exported"
+    command = _export_command(asked, cache_dir)
     if not _has_exporter():
-        need = "is in an older format, and must be migrated" if is_bundle(Path(source.model)) else "must be exported"
         raise ExportUnavailable(
-            f"{source.model} {need}, which needs torch and transformers. "
-            f"Where they are installed, run: {_export_command(asked, folder.parent)}"
+            f"{options.model} {need}, which needs torch and transformers. Where they are installed, run: {command}"
         )
-    _run_exporter(ExportJob(source=source, output=folder, replace=False))
-    return Bundle.open(folder)
+    if not can_write(cache_dir):
+        raise ExportUnavailable(
+            f"{options.model} {need}, but the cache is read-only. "
+            f"Name another --cache-dir, or run this where the cache can be written: {command}"
+        )
 
 
 def _has_exporter() -> bool:
-    """The serving images have none."""
+    """Whether the exporter can run. The serving images leave its packages out."""
     return bool(find_spec("torch") and find_spec("transformers"))
 
 
-def export_flags(source: Source) -> list[str]:
+def export_flags(options: ExportOptions) -> list[str]:
     """The options that differ from their defaults, as they would be typed."""
-    options = source.model_dump(exclude={"model"}, exclude_defaults=True)
-    return [_as_flag(option, value) for option, value in options.items()]
+    given = options.model_dump(exclude={"model"}, exclude_defaults=True)
+    return [_as_flag(option, value) for option, value in given.items()]
 
 
-def _export_command(source: Source, cache_dir: Path) -> str:
-    words = ["t5serve export", shlex.quote(source.model), *export_flags(source), _as_flag("cache-dir", cache_dir)]
+def _export_command(options: ExportOptions, cache_dir: Path) -> str:
+    words = ["t5serve export", shlex.quote(options.model), *export_flags(options), _as_flag("cache_dir", cache_dir)]
     return " ".join(words)
 
 
 def _run_exporter(job: ExportJob) -> None:
-    """In a process of its own, so that torch and its memory go away with it."""
+    """Run the exporter in a process of its own, so that torch and its memory go away with it."""
     command = [sys.executable, "-P", "-m", "t5serve_export", job.model_dump_json()]
     environment = os.environ | EXPORTER_ENVIRONMENT
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
@@ -108,11 +120,11 @@ def _run_exporter(job: ExportJob) -> None:
     if status < 0:
         raise SetupError(f"The export was killed by signal {-status}. Signal 9 often means too little memory.")
     if status > 0:
-        raise SetupError(f"The export of {job.source.model} stopped, for the reason printed above.")
+        raise SetupError(f"The export of {job.options.model} stopped, for the reason printed above.")
 
 
-def _check_agreement(source: Source, manifest: Manifest) -> None:
-    for option, asked in source.model_dump(exclude={"model"}, exclude_unset=True).items():
+def _check_agreement(options: ExportOptions, manifest: Manifest) -> None:
+    for option, asked in options.model_dump(exclude={"model"}, exclude_unset=True).items():
         exported = getattr(manifest, option)
         if asked == exported:
             continue
@@ -120,16 +132,20 @@ def _check_agreement(source: Source, manifest: Manifest) -> None:
             continue
         if option == "adapter" and asked and public_name(asked) == exported:
             continue
-        how = f"with {_as_flag(option, exported)}" if exported else f"without --{option}"
+        if exported is None or exported is False:
+            how = f"without {_as_flag(option, True)}"
+        else:
+            how = f"with {_as_flag(option, exported)}"
         raise SetupError(
-            f"{_as_flag(option, asked)} contradicts the bundle in {source.model}, which was exported {how}. "
+            f"{_as_flag(option, asked)} contradicts the bundle in {options.model}, which was exported {how}. "
             "Leave the option out, or export the checkpoint again."
         )
 
 
 def _as_flag(option: str, value: object) -> str:
+    name = option.replace("_", "-")
     if value is True:
-        return f"--{option}"
+        return f"--{name}"
     if value is False:
-        return f"--no-{option}"
-    return f"--{option} {shlex.quote(str(value))}"
+        return f"--no-{name}"
+    return f"--{name} {shlex.quote(str(value))}"

@@ -10,13 +10,14 @@ from pydantic import ByteSize
 from pydantic_settings import BaseSettings
 
 from t5serve.bundle.cache import export_flags
-from t5serve.bundle.folder import Bundle, beside, is_bundle
-from t5serve.bundle.source import Source
+from t5serve.bundle.folder import Bundle, beside, can_write, is_bundle
+from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
 from t5serve.flags import flags, parse
 from t5serve.settings import FROM_VARIABLES, Cache
 
 COLUMNS = ["NAME", "MODEL", "OPTIONS", "REVISION", "FORMAT", "SIZE"]
+UNFINISHED = ".partial"
 
 
 class CacheSettings(BaseSettings, Cache):
@@ -54,6 +55,8 @@ def remove(names: tuple[str, ...], **values: Any) -> None:
                 f"{cache_dir} has no bundle named {name!r}, so nothing was removed. "
                 "Give names from the first column of `t5serve cache list`."
             )
+    if not can_write(cache_dir):
+        raise SetupError(f"{cache_dir} is read-only, so nothing was removed. Run this where it can be written.")
     for name in dict.fromkeys(names):
         size = _size(cached[name])
         _remove(cached[name])
@@ -61,18 +64,22 @@ def remove(names: tuple[str, ...], **values: Any) -> None:
 
 
 def _cached_bundles(cache_dir: Path) -> dict[str, Path]:
-    """By name. A hidden folder is an export's work in progress."""
-    return {folder.name: folder for folder in sorted(cache_dir.glob("[!.]*")) if is_bundle(folder)}
+    """The cache's bundles by name, and then the hidden folders of exports that are running or were killed."""
+    bundles = [folder for folder in sorted(cache_dir.glob("[!.]*")) if is_bundle(folder)]
+    unfinished = sorted(cache_dir.glob(f".*{UNFINISHED}"))
+    return {folder.name: folder for folder in bundles + unfinished}
 
 
 def _describe(folder: Path) -> list[str]:
+    if folder.suffix == UNFINISHED:
+        return [folder.name, "(an unfinished export)", "-", "-", "-", _size(folder)]
     try:
         manifest = Bundle.open(folder).manifest
     except SetupError:
         return [folder.name, "(damaged, or from a later release)", "-", "-", "-", _size(folder)]
-    options = {name: getattr(manifest, name) for name in Source.model_fields}
-    source = Source(**options | {"revision": manifest.requested_revision})
-    cells = [manifest.model, " ".join(export_flags(source)), manifest.revision, str(manifest.format_version)]
+    recorded = {name: getattr(manifest, name) for name in ExportOptions.model_fields}
+    options = ExportOptions(**recorded | {"revision": manifest.requested_revision})
+    cells = [manifest.model, " ".join(export_flags(options)), manifest.revision, str(manifest.format_version)]
     return [folder.name, *(cell or "-" for cell in cells), _size(folder)]
 
 
@@ -82,12 +89,16 @@ def _size(folder: Path) -> str:
 
 
 def _remove(folder: Path) -> None:
-    """It is first hidden, so that a kill leaves no half of a bundle for a server to find."""
+    """Remove a folder, once no export is writing it."""
     if folder.is_symlink():
         folder.unlink()
-        return
-    with FileLock(beside(folder, "lock")):
-        hidden = beside(folder, "partial")
-        shutil.rmtree(hidden, ignore_errors=True)
-        folder.rename(hidden)
-        shutil.rmtree(hidden)
+    elif folder.suffix == UNFINISHED:
+        with FileLock(folder.with_suffix(".lock")):
+            shutil.rmtree(folder, ignore_errors=True)  # an export that was running has renamed it
+    else:
+        # The bundle is hidden first, so that a kill leaves no half of one for a server to find.
+        with FileLock(beside(folder, "lock")):
+            hidden = beside(folder, "partial")
+            shutil.rmtree(hidden, ignore_errors=True)
+            folder.rename(hidden)
+            shutil.rmtree(hidden)

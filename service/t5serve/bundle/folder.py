@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,31 +42,30 @@ class _Versioned(BaseModel):
 
 @dataclass(frozen=True)
 class Bundle:
-    """A file is read into the process's own memory, and that copy is checked.
-
-    So the bytes that are served are those that were checked, whatever happens to the folder later.
-    """
+    """A bundle's folder and manifest. Each file is checked against its checksum as it is read."""
 
     folder: Path
     manifest: Manifest
-    mapped: bool = False  # for the exporter, which has just written the weights, and has no room for a copy
+    # Mapped weights are shared between processes, and the system can take their pages back. But overwriting the file
+    # would change a running model, so this is only for folders that t5serve alone writes to, by renaming.
+    mapped: bool = False
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
+    def open(cls, folder: Path, *, mapped: bool = False) -> Self:
         manifest = _read_manifest(folder)
         for name in manifest.checksums:
             if not (folder / name).is_file():
                 raise _damaged(folder, f"{name} is missing")
-        return cls(folder, manifest)
+        return cls(folder, manifest, mapped)
 
     @property
     def is_current(self) -> bool:
-        """Only such a bundle can be run. The exporter migrates an older one."""
+        """Whether the bundle is in today's format, the only one that can be run. The exporter migrates an older one."""
         return self.manifest.format_version == FORMAT_VERSION
 
     @cached_property
     def fingerprint(self) -> str:
-        """Two bundles with the same fingerprint give the same results."""
+        """A hash of the manifest. Two bundles with the same fingerprint give the same results."""
         entries = self.manifest.model_dump(mode="json", exclude={"verification", "probe"}, exclude_defaults=True)
         return _checksum_of_entries(entries)[:16]
 
@@ -75,17 +75,20 @@ class Bundle:
         return content
 
     def read_weights(self, name: str) -> mmap.mmap:
-        """Like `read`, into memory that starts at a page, as vector loads like it."""
+        """Map or copy a file of weights. Either way it starts at a page, which suits vector loads."""
         path = self.folder / name
+        size = path.stat().st_size
+        if size == 0:
+            raise _damaged(self.folder, f"{name} is empty")
+        check_room(path, size, mapped=self.mapped)
         with path.open("rb") as file:
             if self.mapped:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            size = path.stat().st_size
-            check_room(path, size)
-            content = mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY)
-            with suppress(AttributeError, OSError):  # macOS, or a Linux with no transparent huge pages
-                content.madvise(mmap.MADV_HUGEPAGE)
-            file.readinto(content)
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                _ask_for_huge_pages(content)
+            else:
+                content = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+                _ask_for_huge_pages(content)
+                file.readinto(content)
         self._check(name, hashlib.sha256(content).hexdigest())
         return content
 
@@ -109,6 +112,12 @@ def beside(folder: Path, role: str) -> Path:
     return folder.with_name(f".{folder.name}.{role}")
 
 
+def can_write(folder: Path) -> bool:
+    """Whether this process may write to a folder, or make it."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    return os.access(existing, os.W_OK)
+
+
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -120,8 +129,13 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_text(json.dumps(entries, indent=2) + "\n")
 
 
+def _ask_for_huge_pages(memory: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):  # macOS, or a Linux with no transparent huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
 def _checksum_of_entries(entries: dict[str, Any]) -> str:
-    """Of the values, so that a change of line endings or of indentation is no damage."""
+    """Hash the manifest's values, so that a change of line endings or of indentation is no damage."""
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 

@@ -7,12 +7,13 @@ must stay the same from release to release, or a release would not find the bund
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from t5serve.bundle.folder import checksum, is_bundle
 from t5serve.bundle.manifest import FORMAT_VERSION
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
 
 # Raise this when the exporter reads some checkpoint differently, so that cached bundles are made again.
 EXPORTER_REVISION = 4
@@ -24,22 +25,25 @@ CHECKPOINT_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".spm", ".txt"
 SETTINGS_FILE = re.compile(r".*(config|token|vocab|merges|modules).*\.(json|txt)|.*\.(model|spm)")
 
 
-def cache_key(source: Source) -> str:
+def cache_key(options: ExportOptions, checksum: Callable[[Path], str] = checksum) -> str:
     # Without the defaults, so that an option added later leaves the keys as they are.
-    options = source.model_dump(exclude={"model"}, exclude_defaults=True)
-    identity = json.dumps([1, source.name, options, _local_checksums(source)], sort_keys=True)
+    given = options.model_dump(exclude={"model"}, exclude_defaults=True)
+    checksums = []
+    for files in _local_files(options):
+        checksums.append({file.name: checksum(file) for file in files})
+    identity = json.dumps([1, options.name, given, checksums], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    readable = re.sub(r"[^\w-]+", "--", source.name)[-80:]
-    return f"{readable}-{digest}.{FORMAT_VERSION}.{_revision_for(source)}"
+    readable = re.sub(r"[^\w-]+", "--", options.name)[-80:]
+    return f"{readable}-{digest}.{FORMAT_VERSION}.{_revision_for(options)}"
 
 
-def _revision_for(source: Source) -> int:
+def _revision_for(options: ExportOptions) -> int:
     """The latest correction of the exporter that may bear on this checkpoint."""
-    model = Path(source.model)
+    model = Path(options.model)
     if model.is_file():
         may_have_config = model.with_name("config.json").exists()
     else:
-        may_have_config = (source.filename or "").endswith(".gguf")  # with any other --filename it was applied
+        may_have_config = (options.filename or "").endswith(".gguf")  # with any other --filename it was applied
     return max(EXPORTER_REVISION, SINGLE_FILE_REVISION if may_have_config else 0)
 
 
@@ -63,53 +67,51 @@ def migrated_folder(folder: Path) -> Path:
     return folder.with_name(f"{stem}.{FORMAT_VERSION}.{revision}")
 
 
-def _local_checksums(source: Source) -> list[dict[str, str]]:
-    """Of the files on this machine that the export may read, folder by folder."""
-    model = Path(source.model)
-    folder = model / (source.subfolder or "")
+def _local_files(options: ExportOptions) -> list[list[Path]]:
+    """The files on this machine that the export may read, folder by folder."""
+    model = Path(options.model)
+    folder = model / (options.subfolder or "")
     weights = None
     if model.is_file():
         folder, weights = model.parent, model
-    elif source.filename is not None:
-        weights = folder / source.filename
+    elif options.filename is not None:
+        weights = folder / options.filename
         folder = weights.parent
 
     # Beside its own files, a checkpoint has sentence-transformers' modules or diffusers' tokenizers.
     others = [*sorted(folder.glob("[0-9]*_*")), *sorted(model.glob("tokenizer*"))]
-    if source.tokenizer is not None:
-        others += [model / source.tokenizer, Path(source.tokenizer)]
-        if model.is_file() and (folder / source.tokenizer).resolve() != Path(source.tokenizer).resolve():
-            others.append(folder / source.tokenizer)
-    if source.adapter is not None:
-        others.append(Path(source.adapter))
+    if options.tokenizer is not None:
+        others += [model / options.tokenizer, Path(options.tokenizer)]
+        if model.is_file() and (folder / options.tokenizer).resolve() != Path(options.tokenizer).resolve():
+            others.append(folder / options.tokenizer)
+    if options.adapter is not None:
+        others.append(Path(options.adapter))
     others += _base_of_adapter(folder)
 
-    checksums = []
+    files = []
     if folder.is_dir():
-        checksums.append(_folder_checksums(folder, weights))
+        files.append(_checkpoint_files(folder, weights))
     for other in others:
         if other.is_dir():
-            checksums.append(_folder_checksums(other))
-    return checksums
+            files.append(_checkpoint_files(other))
+    if options.adapter is not None and Path(options.adapter).is_file():
+        files.append([Path(options.adapter)])
+    return files
 
 
-def _folder_checksums(folder: Path, weights: Path | None = None) -> dict[str, str]:
-    checksums = {}
-    for file in folder.iterdir():
-        if _may_be_read(file, weights) and file.is_file():
-            checksums[file.name] = checksum(file)
-    return checksums
+def _checkpoint_files(folder: Path, weights: Path | None = None) -> list[Path]:
+    return [file for file in folder.iterdir() if _may_be_read(file, weights) and file.is_file()]
 
 
 def _may_be_read(file: Path, weights: Path | None) -> bool:
-    """Beside one named file of weights there can be other huge models, and files that change every day."""
+    """Whether the export may read a file. Beside a named file of weights there can be other, huge models."""
     if weights is None or weights.suffix == ".json":  # an index, whose shards all count
         return file.suffix in CHECKPOINT_SUFFIXES
     return file == weights or file.stem == "adapter_model" or bool(SETTINGS_FILE.fullmatch(file.name))
 
 
 def _base_of_adapter(folder: Path) -> list[Path]:
-    """The model that a folder with only an adapter names. The exporter explains a faulty config."""
+    """The base model of a folder that holds only an adapter. The exporter explains a faulty config."""
     if any(folder.glob("model.*")) or any(folder.glob("pytorch_model.*")):
         return []
     with suppress(OSError, ValueError, LookupError, TypeError):

@@ -1,5 +1,6 @@
-"""How much memory this process may use. Past that, Linux kills it with no word, so weights are measured first."""
+"""How much memory this process may use. Past that, Linux kills it with no message, so weights are measured first."""
 
+import math
 import resource
 from pathlib import Path
 
@@ -11,30 +12,43 @@ from t5serve.errors import SetupError
 CGROUP_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}  # v2, v1
 
 
-def check_room(weights: Path, size: int) -> None:
-    """Before a file of weights is read, beside all that the process already holds."""
-    limit = memory_limit()
-    room = limit - psutil.Process().memory_info().rss
-    if size > room:
-        raise SetupError(
-            f"{weights} needs {gigabytes(size)} of memory. This process may use {gigabytes(limit)}, and has "
-            f"{gigabytes(max(room, 0))} of that left. Export the model with a smaller --precision: bf16 or int8."
-        )
+def check_room(weights: Path, size: int, *, mapped: bool) -> None:
+    """Refuse a file of weights that would not fit beside what the process already holds."""
+    usage = psutil.Process().memory_info()
+    limits_and_usage = [(_ulimit(resource.RLIMIT_AS), usage.vms)]
+    if not mapped:
+        # The pages of mapped files are left out, since the system takes them back. Only Linux reports these two.
+        anonymous = usage.rss - getattr(usage, "shared", 0)
+        data = getattr(usage, "data", anonymous)
+        limits_and_usage += [(_physical_limit(), anonymous), (_ulimit(resource.RLIMIT_DATA), data)]
+
+    for limit, used in limits_and_usage:
+        room = max(limit - used, 0)
+        if size > room:
+            raise SetupError(
+                f"{weights} needs {gigabytes(size)} of memory. This process may use {gigabytes(limit)}, and has "
+                f"{gigabytes(room)} of that left. Export the model with a smaller --precision: bf16 or int8."
+            )
 
 
-def memory_limit() -> int:
-    """In bytes: the least of the machine's memory, its container's or its job's limit, and any ulimit."""
-    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
-        soft, _ = resource.getrlimit(kind)
-        if soft != resource.RLIM_INFINITY:
-            limits.append(soft)
-    limits += cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    return int(min(limits))
+def memory_limit() -> float:
+    """The bytes that this process may use: the least of its physical limit and any ulimit."""
+    return min(_physical_limit(), _ulimit(resource.RLIMIT_AS), _ulimit(resource.RLIMIT_DATA))
+
+
+def _physical_limit() -> float:
+    """The machine's memory and swap, or the limit of a container or a cluster's job."""
+    machine: int = psutil.virtual_memory().total + psutil.swap_memory().total
+    return min([machine, *cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def _ulimit(kind: int) -> float:
+    soft, _ = resource.getrlimit(kind)
+    return math.inf if soft == resource.RLIM_INFINITY else soft
 
 
 def cgroup_limits(membership: Path, mount: Path) -> list[int]:
-    """Of this process's group, and of each one above it. Slurm and systemd set theirs higher up."""
+    """The memory limits of this process's cgroup and its parents. Slurm and systemd set theirs higher up."""
     if not membership.exists():
         return []
     files = []
