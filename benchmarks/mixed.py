@@ -50,6 +50,9 @@ def neighbours(corpus: Corpus, arch: Architecture) -> list[Neighbour]:
     mask = np.ones((arch.num_layers, arch.num_heads)).tolist()
     num_with_attentions = max(1, max_reply_bytes // (2 * arch.num_layers * arch.num_heads * TEXT_TOKENS**2) - 1)
     attentions = {"output_attentions": True, "pooling": "mean", "dtype": "bfloat16"}
+    long_target = {"input_ids": ids[:8], "target_ids": [300] * 1537, "layers": [0, 1], "output_attentions": True}
+    padded = {"text": [""] * 2048, "pad_to": 2048, "padding": "masked", "pooling": "mean"}
+    edit = {"site": "head", "layer": 0, "head": 0, "positions": list(range(2048)), "add": [0.5] * arch.d_kv}
     return [
         Neighbour("paragraphs", 16, {"text": corpus.paragraphs[:1], **POOLED}),
         Neighbour("barely small requests", 16, {"input_ids": ids[:230], "pooling": "mean"}),
@@ -63,6 +66,8 @@ def neighbours(corpus: Corpus, arch: Architecture) -> list[Neighbour]:
         Neighbour("250 kB, in windows", 2, {"text": [prose[:250_000]], "window": 64, "overlap": 16}),
         Neighbour("600 targets", 2, {"text": questions, "target": questions}, "POST /decode"),
         Neighbour("600 predictions", 2, {"text": questions, "max_new_tokens": 32}, "POST /decode"),
+        Neighbour("a long target's attentions", 2, long_target | {"dtype": "bfloat16"}, "POST /decode"),
+        Neighbour("32 edits of 2,048 positions", 2, padded | {"edits": [edit] * 32}),
         Neighbour("260 kB, truncated", 12, {"text": [prose[:260_000]], **POOLED}),
         Neighbour("265 kB, truncated", 12, {"text": [prose[:265_000]], **POOLED}),
         Neighbour("1 MB, truncated", 12, {"text": [prose[:1_000_000]], **POOLED}),

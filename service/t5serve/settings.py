@@ -10,7 +10,7 @@ from platformdirs import user_cache_path
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
 from t5serve.engine.limits import Limits, TextLimits
 from t5serve.engine.mono_t5 import MonoT5
 from t5serve.errors import SetupError
@@ -76,7 +76,7 @@ class Hosting(BaseModel):
         return names
 
 
-class BundleSettings(Cache, Source):
+class BundleSettings(Cache, ExportOptions):
     """Which bundle is meant."""
 
     model_config = ConfigDict(extra="forbid")

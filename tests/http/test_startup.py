@@ -2,9 +2,11 @@
 
 import json
 import os
+import resource
 import shutil
 import socket
 import subprocess
+from functools import partial
 
 import onnxruntime
 import pytest
@@ -12,6 +14,7 @@ from pydantic import create_model
 
 from t5serve.bundle.folder import Bundle, write_manifest
 from t5serve.settings import Settings
+from tests.support.checkpoints import T5_SMALL
 from tests.support.serving import T5SERVE, encode, free_port, live, metric, refusal
 
 
@@ -117,3 +120,14 @@ def test_a_damaged_bundle(tiny_bundle, tmp_path, name, damage, cause):
     bundle = shutil.copytree(tiny_bundle, tmp_path / "bundle")
     damage(bundle / name)
     assert cause in refusal("serve", bundle, "--port", 0)
+
+
+def test_a_model_with_a_decoder_needs_no_gibibyte_of_address_space_for_its_cache(bundle_of):
+    limit = partial(resource.setrlimit, resource.RLIMIT_AS, (1_200_000_000, 1_200_000_000))
+    environment = os.environ | {"MALLOC_ARENA_MAX": "2", "RAYON_NUM_THREADS": "2"}  # else these follow the cores
+    bundle = bundle_of(T5_SMALL, decoder=True)
+
+    with live(bundle, "--threads", 2, preexec_fn=limit, env=environment) as server:
+        [result] = encode(server.client, "/decode", text="translate English to German: The house is small.")
+
+    assert result["text"] == "Das Haus ist klein."

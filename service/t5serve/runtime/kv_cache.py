@@ -86,7 +86,10 @@ class CachePool:
         if self._is_fixed:
             raise MemoryError(f"The KV cache has no room for {num_rows} more tokens.")
         grown = max(self._first_slab_rows, 4 * sum(map(len, self._slabs)))
-        return self._add_slab(max(num_rows, min(grown, self._max_slab_rows)))
+        try:
+            return self._add_slab(max(num_rows, min(grown, self._max_slab_rows)))
+        except MemoryError:  # as under `ulimit -v`, which also counts the rows that are never written
+            return self._add_slab(num_rows)
 
     def _add_slab(self, num_rows: int) -> Slab:
         tensors = {name: self._allocate_tensor(num_rows, self._width) for name in self._names}
