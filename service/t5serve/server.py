@@ -13,8 +13,8 @@ from t5serve.engine.limits import Limits
 from t5serve.errors import SetupError
 from t5serve.http.app import create_app
 from t5serve.http.connections import DrainingServer
+from t5serve.loader import open_engine
 from t5serve.logs import configure_logging
-from t5serve.opening import open_engine
 from t5serve.settings import Settings
 
 log = logging.getLogger("t5serve")
