@@ -18,7 +18,7 @@ from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest, R
 from t5serve.engine.tasks.task import Task, results_of, unknown_share
 from t5serve.engine.validation import validate
 from t5serve.errors import SetupError
-from t5serve.opening import open_engine
+from t5serve.loader import open_engine
 from t5serve.settings import ModelSettings
 from t5serve_client.backend import Reply, Route, Submission
 from t5serve_client.errors import Error
