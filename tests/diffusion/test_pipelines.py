@@ -10,10 +10,12 @@ import pytest
 import torch
 import transformers
 from diffusers import DiffusionPipeline
+from PIL import Image
+from safetensors.torch import load_file
 
 from t5serve import Client, Error, Model, TextEncoder
 from tests.diffusion.pipelines import KINDS
-from tests.support.checkpoints import save_byt5, save_t5
+from tests.support.checkpoints import prose, save_byt5, save_t5
 from tests.support.reference import assert_close
 from tests.support.sockets import threaded
 
@@ -113,12 +115,35 @@ def test_it_follows_its_pipeline_to_a_dtype_and_a_device(load, t5_of):
 
 def test_the_manuals_example(request, folder_of, bundle_of):
     page = (request.config.rootpath / "docs/diffusion.md").read_text()
-    [program] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    program, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     program = program.replace("black-forest-labs/FLUX.1-schnell", str(folder_of("flux"))).replace("=256", "=32")
     found = {}
     with threaded(bundle_of(folder_of("flux"), subfolder="text_encoder_2")) as server:
         exec(program.replace("http://127.0.0.1:8000", server.url), found)
     assert found["image"].size == (32, 32)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")  # on one core
+def test_the_manuals_training_loop(request, folder_of, bundle_of, load, tmp_path, monkeypatch):
+    page = (request.config.rootpath / "docs/training.md").read_text()
+    [program] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    program = program.replace("black-forest-labs/FLUX.1-schnell", str(folder_of("flux")))
+    program = program.replace("size = 512", "size = 32")
+    (tmp_path / "photos").mkdir()
+    for number in range(6):
+        Image.new("RGB", (48, 32), (40 * number, 0, 0)).save(tmp_path / f"photos/{number}.jpg")
+        (tmp_path / f"photos/{number}.txt").write_text(f"the cat, a river, {prose(3, number)}\n")
+    found = {}
+    with threaded(bundle_of(folder_of("flux"), subfolder="text_encoder_2")) as server:
+        monkeypatch.chdir(tmp_path)
+        exec(program.replace("http://127.0.0.1:8000", server.url), found)
+
+    with torch.no_grad():
+        expected, *_ = load("flux").encode_prompt(found["captions"])
+    assert_close(found["prompt_embeds"], expected, 2**-6)
+    lora = load_file("lora/pytorch_lora_weights.safetensors")
+    trained = [weight for name, weight in lora.items() if "lora_B" in name]  # these start as zeros
+    assert trained and all(weight.abs().max() > 0 for weight in trained)
 
 
 def test_a_pipeline_that_is_saved_over_its_folder_keeps_its_t5(folder_of, t5_of, expected_of, tmp_path):

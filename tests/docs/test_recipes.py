@@ -10,6 +10,7 @@ import pytest
 import torch
 from diffusers import FluxPipeline
 
+from t5serve import Client
 from tests.diffusion.pipelines import save_flux
 from tests.support.checkpoints import CROSS_ENCODER, MINILM, T5_SMALL
 from tests.support.proteins import save_protein_t5
@@ -71,6 +72,13 @@ def hold_for_another_text(offsets, **_):
     return offsets == {(0, 0): -1, (0, 7): 1}
 
 
+def are_the_truncated_texts_vectors(vectors, query, paragraphs, url, **_):
+    with Client(url) as client:
+        results = client.encode(paragraphs, pooling="model", truncate=True)
+    assert_close(vectors, [result.embedding for result in results], 1e-5)
+    return [result.truncated for result in results] == [False, True] and len(query) == 512
+
+
 OUTCOMES = {
     "Search": lambda best, **_: best.startswith("The ferry"),
     "Long documents": lambda best, passage, **_: best == 1 and passage.endswith("at nine.") and len(passage) < 400,
@@ -84,7 +92,7 @@ OUTCOMES = {
     "Heads that follow position alone": hold_for_another_text,
     "Head ablation": lambda moved, **_: (moved > 1e-3).all(),
     "BertViz": lambda page, **_: "mat" in page.data,
-    "LangChain": lambda vector, **_: len(vector) == 512,
+    "LangChain": are_the_truncated_texts_vectors,
     "Word alignment": lambda pairs, **_: {("▁Hund", "▁dog"), ("▁Wasser", "▁water")} <= set(pairs),
     "Ranking by a target's likelihood": lambda best, **_: best == "Das Haus ist klein.",
 }
