@@ -39,7 +39,7 @@ def of_transformers(folder: Path, dtype: torch.dtype) -> Encode:
 
 def of_t5serve(folder: Path, precision: Precision, device: str) -> Encode:
     session = open_session(bundle_of(folder, precision), DeviceOptions(device=device))
-    return lambda ids: session.encoder.run([EncoderInput(np.array(ids), len(ids))])[0]["encoding"]
+    return lambda ids: session.encoder.run([EncoderInput(np.array(ids))])[0]["encoding"]
 
 
 def texts_by_kind(corpus: Corpus) -> dict[str, list[str]]:

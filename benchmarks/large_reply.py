@@ -17,7 +17,7 @@ from benchmarks import report, servers
 from benchmarks.models import checkpoint_of
 from t5serve import Client, Model, TextEncoder
 from t5serve.bundle.cache import export
-from t5serve.bundle.source import DEFAULT_MODEL, Source
+from t5serve.bundle.options import DEFAULT_MODEL, ExportOptions
 
 NUM_TOKENS = 512
 WARM_UP_ROUNDS = 3
@@ -28,7 +28,7 @@ def export_seeded(width: int, folder: Path) -> Path:
     torch.manual_seed(0)
     config = transformers.T5Config.from_dict({"d_model": width, "d_ff": 64, "num_heads": 1, "num_layers": 1})
     transformers.T5EncoderModel(config).save_pretrained(checkpoint)
-    export(Source(model=str(checkpoint), tokenizer=str(checkpoint_of(DEFAULT_MODEL))), folder / "bundle")
+    export(ExportOptions(model=str(checkpoint), tokenizer=str(checkpoint_of(DEFAULT_MODEL))), folder / "bundle")
     return folder / "bundle"
 
 

@@ -11,7 +11,7 @@ from benchmarks import seeded
 from t5serve.bundle.cache import find_bundle
 from t5serve.bundle.folder import Bundle
 from t5serve.bundle.manifest import Precision
-from t5serve.bundle.source import DEFAULT_MODEL, Source
+from t5serve.bundle.options import DEFAULT_MODEL, ExportOptions
 from t5serve.settings import Cache
 
 
@@ -43,5 +43,5 @@ def _two_seeded_layers(name: str) -> Path:
 
 
 def bundle_of(checkpoint: Path, precision: Precision = "fp32", *, decoder: bool = False) -> Bundle:
-    source = Source(model=str(checkpoint), precision=precision, decoder=decoder)
+    source = ExportOptions(model=str(checkpoint), precision=precision, decoder=decoder)
     return find_bundle(source, Cache().cache_dir)

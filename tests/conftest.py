@@ -9,7 +9,7 @@ import t5serve.bundle
 import t5serve.runtime
 import t5serve_export
 from t5serve.bundle.keys import cache_key
-from t5serve.bundle.source import ExportJob, Source
+from t5serve.bundle.options import ExportJob, ExportOptions
 from t5serve.runtime.options import DeviceOptions
 from t5serve_export.__main__ import run as run_export
 from tests.support import checkpoints
@@ -42,10 +42,10 @@ def bundle_of(request):
         shutil.rmtree(stale, ignore_errors=True)  # another worker may be at it too
 
     def bundle_of(model, **options):
-        source = Source(model=str(model), **options)
+        source = ExportOptions(model=str(model), **options)
         output = cache / version / cache_key(source)
         if not output.exists():
-            run_export(ExportJob(source=source, output=output, replace=False))
+            run_export(ExportJob(options=source, output=output, replace=False))
         return output
 
     return bundle_of

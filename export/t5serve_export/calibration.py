@@ -44,7 +44,7 @@ def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights
     with step("Calibrating"):
         arch = manifest.architecture
         graph = _measuring(Encoder, arch, encoder_weights, found.encoder)
-        sources = [EncoderInput(ids, len(ids)) for ids in _sample_ids(Tokenizer(bundle), arch.max_length)]
+        sources = [EncoderInput(ids) for ids in _sample_ids(Tokenizer(bundle), arch.max_length)]
         outputs = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), tiling=None).run(sources)
         if manifest.decoding is None:
             return found

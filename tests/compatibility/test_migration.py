@@ -12,16 +12,16 @@ from t5serve.bundle import cache
 from t5serve.bundle.cache import find_bundle
 from t5serve.bundle.folder import Bundle, write_manifest
 from t5serve.bundle.keys import EXPORTER_REVISION
-from t5serve.bundle.source import ExportUnavailable, Source
+from t5serve.bundle.options import ExportOptions, ExportUnavailable
 from t5serve.cli import commands
 from t5serve.errors import SetupError
 from t5serve_export.migration.stored_weights import stored_weights
 from tests.support.serving import error_of, in_process
 
 HERE = Path(__file__).parent
-STORED = [*sorted(HERE.glob("bundles/*")), *sorted(HERE.glob("format-2/*"))]
+STORED = [*sorted(HERE.glob("bundles/*")), *sorted(HERE.glob("format-[23]/*"))]
 # Both releases cached the bundle of this source under this stem.
-SOURCE = Source(model="example/tiny-t5", decoder=True, revision="v1")
+SOURCE = ExportOptions(model="example/tiny-t5", decoder=True, revision="v1")
 STEM = "example--tiny-t5-615e2452e869af60"
 
 pytestmark = pytest.mark.usefixtures("exporter_in_process")
@@ -49,6 +49,27 @@ def test_it_records_the_fingerprint_that_the_last_release_gave(bundle_of, folder
     assert Bundle.open(bundle_of(HERE / folder)).manifest.migrated_from == [fingerprint]
 
 
+@pytest.mark.parametrize("name", ["t5-int8", "t5-bf16"])
+def test_the_weights_of_format_3_carry_over_as_they_are(bundle_of, name):
+    older, migrated = files_of(HERE / "format-3" / name), files_of(bundle_of(HERE / "format-3" / name))
+    assert {name for name in older if migrated[name] != older[name]} == {
+        name for name in older if name.endswith((".onnx", "t5serve.json"))
+    }
+
+
+@pytest.mark.parametrize(
+    ("folder", "status"),
+    [("bundles/sentence", 422), ("format-3/from-format-1", 422), ("bundles/t5", 200), ("format-2/t5-int8", 200)],
+)
+def test_feed_forward_activations_that_format_1_rescaled_are_refused(bundle_of, folder, status):
+    with in_process(bundle_of(HERE / folder)) as client:
+        edit = {"site": "ffn", "layer": 0, "add": [0] * client.get("/info").json()["d_ff"]}
+        for fields in ({"output_ffn": True}, {"edits": [edit]}):
+            response = client.post("/encode", json={"text": "a", **fields})
+            assert response.status_code == status
+            assert ("rescaled" in response.text) == (status == 422)
+
+
 def test_vectors_that_format_1_stored_once_or_not_at_all_come_back():
     """An untrained model's norms are all ones, and its biases all zeros."""
     weights = stored_weights(Bundle.open(HERE / "bundles/untrained"), "decoder")
@@ -66,19 +87,19 @@ def test_a_bert_of_format_1_goes_on_without_segments(bundle_of):
 
 def test_a_named_bundle_is_migrated_once_and_left_as_it_was(tmp_path, monkeypatch):
     original = shutil.copytree(HERE / "format-2/sentence", tmp_path / "models" / "mine")
-    migrated = find_bundle(Source(model=str(original), precision="fp32"), tmp_path / "cache")
+    migrated = find_bundle(ExportOptions(model=str(original), precision="fp32"), tmp_path / "cache")
 
     assert migrated.is_current and migrated.folder.parent == tmp_path / "cache"
     assert files_of(original) == files_of(HERE / "format-2/sentence")
     assert list(original.parent.iterdir()) == [original]
     monkeypatch.setattr(cache, "find_spec", lambda name: None)  # as in Compose's server
-    assert find_bundle(Source(model=str(original)), tmp_path / "cache") == migrated
+    assert find_bundle(ExportOptions(model=str(original)), tmp_path / "cache") == migrated
     with pytest.raises(SetupError, match="--decoder contradicts"):
-        find_bundle(Source(model=str(original), decoder=True), tmp_path / "cache")
+        find_bundle(ExportOptions(model=str(original), decoder=True), tmp_path / "cache")
 
 
 def test_a_cached_bundle_is_migrated_though_its_checkpoint_could_be_exported(tiny_checkpoint, tmp_path):
-    source = Source(model=str(tiny_checkpoint))
+    source = ExportOptions(model=str(tiny_checkpoint))
     stem = cache.cache_key(source).partition(".")[0]
     original = shutil.copytree(HERE / "format-2/t5", tmp_path / f"{stem}.2.{EXPORTER_REVISION}")
 
@@ -89,7 +110,7 @@ def test_a_cached_bundle_is_migrated_though_its_checkpoint_could_be_exported(tin
 def test_what_an_uncorrected_exporter_cached_is_migrated_only_until_an_export_is_possible(
     tiny_checkpoint, tmp_path, monkeypatch
 ):
-    source = Source(model=str(tiny_checkpoint))
+    source = ExportOptions(model=str(tiny_checkpoint))
     shutil.copytree(HERE / "bundles/t5", tmp_path / cache.cache_key(source).partition(".")[0])
 
     def unavailable(source):
@@ -119,7 +140,7 @@ def test_without_torch_the_error_has_the_command_to_run(tmp_path, monkeypatch):
 
 
 def test_export_writes_a_migrated_bundle_where_it_is_told(tmp_path):
-    cache.export(Source(model=str(HERE / "format-2/sentence")), tmp_path / "new")
+    cache.export(ExportOptions(model=str(HERE / "format-2/sentence")), tmp_path / "new")
     assert Bundle.open(tmp_path / "new").is_current
 
 
@@ -144,5 +165,5 @@ def test_a_bundle_that_comes_out_wrong_is_not_kept(tmp_path, spoil, cause):
     spoil(original)
 
     with pytest.raises(SetupError, match=cause):
-        find_bundle(Source(model=str(original)), tmp_path / "cache")
+        find_bundle(ExportOptions(model=str(original)), tmp_path / "cache")
     assert not any(path.is_dir() for path in (tmp_path / "cache").iterdir())

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from t5serve.bundle.folder import Bundle
-from tests.compatibility import program, second_program
+from tests.compatibility import program, second_program, third_program
 
-PROGRAMS = {"format-1": program.PARTS, "format-2": second_program.PARTS}
+PROGRAMS = {"format-1": program.PARTS, "format-2": second_program.PARTS, "format-3": third_program.PARTS}
 
 
 def int8_error(folder):
@@ -43,7 +43,8 @@ def differences(recorded, seen, tolerance, path=""):
 @pytest.fixture(scope="module")
 def warm_cache(bundle_of):
     """The bundles that the programs name are migrated here. Those that they put in a cache migrate by themselves."""
-    migrated = [bundle_of(folder) for release in (program, second_program) for folder in release.BUNDLES.iterdir()]
+    releases = (program, second_program, third_program)
+    migrated = [bundle_of(folder) for release in releases for folder in release.BUNDLES.iterdir()]
     return migrated[0].parent
 
 

@@ -28,7 +28,10 @@ def make_batch(sizes, num_heads=2, d_kv=8, bias_kind="bidirectional", seed=0, ti
     for num_queries, num_keys in sizes:
         first_position = max(0, num_keys - num_queries) if bias_kind == "causal" else 0
         head_mask = random.choice([0, 1, 1, 0.5], (NUM_LAYERS, num_heads))
-        texts.append(Attending(num_queries, free_rows[:num_keys], first_position, None if is_plain else head_mask))
+        text = Attending(num_queries, free_rows[:num_keys], first_position, None if is_plain else head_mask)
+        if bias_kind == "gaps" and len(texts) != 1:  # as a mask leaves them, in all texts but one
+            text = text._replace(key_positions=random.choice([1, 1, 1, 1, 2, 7, 100], num_keys).cumsum())
+        texts.append(text)
         free_rows = free_rows[num_keys:]
 
     tables = random.normal(0, 3, (NUM_LAYERS, num_heads, 16)).astype(np.float32)
@@ -66,7 +69,7 @@ def by_definition(batch, layer=1, scale=0.5):
 
 
 @on_each_build_and_stock
-@pytest.mark.parametrize("bias_kind", ["bidirectional", "causal", "none"])
+@pytest.mark.parametrize("bias_kind", ["bidirectional", "causal", "none", "gaps"])
 def test_every_length_around_a_tiles_edge(kernels, bias_kind):
     batch = make_batch([(length, length) for length in EDGES], bias_kind=bias_kind)
     np.testing.assert_allclose(attend(kernels, batch), by_definition(batch), atol=1e-5)
@@ -78,7 +81,7 @@ def test_every_length_around_a_tiles_edge(kernels, bias_kind):
     sizes=st.lists(st.tuples(st.sampled_from(EDGES[:-3]), st.sampled_from(EDGES[:-3])), min_size=1, max_size=4),
     num_heads=st.integers(1, 9),
     d_kv=st.sampled_from([1, 3, 5, 6, 7, 8, 12, 17, 26, 32, 64, 128]),
-    bias_kind=st.sampled_from(["bidirectional", "causal", "none"]),
+    bias_kind=st.sampled_from(["bidirectional", "causal", "none", "gaps"]),
     layer=st.integers(0, NUM_LAYERS - 1),
     max_untiled=st.sampled_from([16, 1000]),
     is_plain=st.booleans(),
@@ -165,6 +168,9 @@ BAD_INPUTS = [
     ("key_rows", set_entry((1, 2), -1), "key_rows is out of range"),
     ("key_rows", set_entry((1, 2), 10**6), "key_rows is out of range"),
     ("key_rows", lambda array: array[0], "key_rows has the wrong shape"),
+    ("key_positions", set_entry((0, 0, 2), 1), "key_positions is out of range"),
+    ("key_positions", set_entry((0, 0, 0), -1), "key_positions is out of range"),
+    ("key_positions", lambda array: array[:, :, :-1], "key_positions has the wrong shape"),
     ("bias_tables", lambda array: array[:1], "lacks this layer"),
     ("bias_tables", lambda array: array[:, :, :4], "a bucket is out of range"),
     ("bucket_lookup", lambda array: array[:-1], "bucket_lookup has the wrong shape"),

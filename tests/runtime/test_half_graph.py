@@ -110,7 +110,7 @@ def encode_source(bundle, model):
     encoder = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING)
     ids = np.array(tokenizer_of(FLAN_SMALL)(SOURCE).input_ids)
     taps = ["encoding", "queries.7", "keys.7", "hidden_states.7"]
-    outputs = encoder.run([EncoderInput(ids[:9], 9), EncoderInput(ids, len(ids), taps)])
+    outputs = encoder.run([EncoderInput(ids[:9]), EncoderInput(ids, taps)])
     return outputs[1], reference(FLAN_SMALL, ids.tolist())
 
 
@@ -189,7 +189,7 @@ def test_a_gated_product_beyond_fp16_survives(bundle_of, tmp_path):
     bundle = Bundle.open(bundle_of(checkpoint, precision="fp16"))
     arch = bundle.manifest.architecture
     graph = RoundingGraph(onnx.load(bundle.folder / ENCODER.half_graph), "fp16")
-    [ours] = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING).run([EncoderInput(ids, len(ids))])
+    [ours] = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING).run([EncoderInput(ids)])
 
     assert products[0].abs().max() > 2 * 65504
     assert np.abs(ours["encoding"] - expected).max() <= 0.02
@@ -212,7 +212,7 @@ def test_sites_are_read_and_edited_at_their_true_scale(bundle_of, tiny_checkpoin
         {"site": "residual", "layer": 1, "positions": [4], "set": values[0, :32]},
         {"site": "head", "layer": 1, "head": 1, "set": values[0, :8]},
     ]
-    text = EncoderInput(ids, len(ids), ["encoding", "ffn_activations.0"], edits=edits)
+    text = EncoderInput(ids, ["encoding", "ffn_activations.0"], edits=edits)
 
     [ours] = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING).run([text])
 

@@ -55,9 +55,10 @@ def linear(kernels, x, stored, width, *, activation=None, bias=None, gate=None, 
     for name, tensor in optional.items():
         inputs[name] = None if tensor is None else tensor.numpy()
     inputs |= {"num_live_rows": None, "read_columns": overrides.pop("read_columns", None)}
+    inputs["pad_ranges"] = overrides.pop("pad_ranges", None)
     depth = len(stored["smoothing"]) if "smoothing" in stored else x.shape[-1]
     attributes = {"shape": [depth, width], "width": width, "activation": function.activation_number}
-    attributes["may_round_inputs"] = 0
+    attributes |= {"may_round_inputs": 0, "pad_tolerance": 0.0}
     return run_operator(kernels, function, inputs, stored, **attributes | overrides)
 
 

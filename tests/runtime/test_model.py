@@ -8,9 +8,7 @@ import pytest
 from onnxruntime import OrtValue
 
 from t5serve.bundle.folder import DECODER, ENCODER, Bundle
-from t5serve.bundle.source import Source
-from t5serve.runtime import decoder as decoder_module
-from t5serve.runtime import kv_cache
+from t5serve.bundle.options import ExportOptions
 from t5serve.runtime.cpu import Cpu, native_tuning
 from t5serve.runtime.decoder import DecoderGraph, DecoderInput
 from t5serve.runtime.edits import Edit
@@ -19,7 +17,7 @@ from t5serve.runtime.graph import Graph
 from t5serve.runtime.layout import Tiling
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import read_bias
-from t5serve_export.checkpoint.finding import fetch_checkpoint
+from t5serve_export.checkpoint.loader import fetch_checkpoint
 from t5serve_export.checkpoint.weights import stack_weights
 from t5serve_export.graph.torch_graph import TorchGraph
 from t5serve_export.model.decoder import Decoder
@@ -46,7 +44,7 @@ class PoisonedCaches(TorchGraph):
 @pytest.fixture(scope="module")
 def open_stack(bundle_of, tiny_checkpoint):
     bundle = Bundle.open(bundle_of(tiny_checkpoint, decoder=True))
-    checkpoint = fetch_checkpoint(Source(model=str(tiny_checkpoint), decoder=True))
+    checkpoint = fetch_checkpoint(ExportOptions(model=str(tiny_checkpoint), decoder=True))
     stacks = {
         "encoder": (Encoder, EncoderGraph, ENCODER, bundle.manifest.architecture),
         "decoder": (Decoder, DecoderGraph, DECODER, bundle.manifest.decoding.architecture),
@@ -72,7 +70,7 @@ def random_ids(length):
 @pytest.mark.parametrize(("way", "tiling"), WAYS, ids=str)
 @pytest.mark.parametrize("lengths", [[1], [9, 4, 17], [150, 32]], ids=str)
 def test_the_encoder(open_stack, tiny_checkpoint, way, tiling, lengths):
-    texts = [EncoderInput(random_ids(n), n, {"encoding", "hidden_states.1"}, slice(n // 2, n)) for n in lengths]
+    texts = [EncoderInput(random_ids(n), {"encoding", "hidden_states.1"}, slice(n // 2, n)) for n in lengths]
     for text, result in zip(texts, open_stack("encoder", way, tiling).run(texts), strict=True):
         expected = reference(tiny_checkpoint, text.ids.tolist())
         assert_close(result["encoding"], expected["encoding"])
@@ -94,9 +92,7 @@ def test_the_encoders_sites(open_stack, tiny_checkpoint, way, tiling):
         {"site": "residual", "layer": 1, "positions": [4, -1], "set": values[:, :32]},
         {"site": "ffn", "layer": 1, "positions": [0], "add": values[0]},
     ]
-    texts = [
-        EncoderInput(ids, 9, {"encoding", "ffn_activations.1"}, slice(9), edits=edits[first:]) for first in range(4)
-    ]
+    texts = [EncoderInput(ids, {"encoding", "ffn_activations.1"}, slice(9), edits=edits[first:]) for first in range(4)]
     for first, result in enumerate(open_stack("encoder", way, tiling).run(texts)):
         expected = encoded(model_of(tiny_checkpoint).encoder, ids.tolist(), stated[first:])
         assert_close(result["encoding"], expected["encoding"])
@@ -109,7 +105,7 @@ def test_only_the_rows_that_are_read_leave_the_last_layer(open_stack, tiny_check
     run = Mock(wraps=encoder._graph.run)
     monkeypatch.setattr(encoder._graph, "run", run)
     parts = {9: slice(0, 1), 4: slice(3, 4), 17: slice(2, 5)}
-    texts = [EncoderInput(random_ids(length), length, (), rows) for length, rows in parts.items()]
+    texts = [EncoderInput(random_ids(length), (), rows) for length, rows in parts.items()]
     for text, result in zip(texts, encoder.run(texts), strict=True):
         expected = reference(tiny_checkpoint, text.ids.tolist())["encoding"]
         assert_close(result["mean"], expected[text.mean_rows].mean(axis=0))
@@ -141,21 +137,6 @@ def score_together(decoder, checkpoint, source_lengths):
 @pytest.mark.parametrize(("way", "tiling"), WAYS, ids=str)
 def test_the_decoder(open_stack, tiny_checkpoint, way, tiling):
     score_together(open_stack("decoder", way, tiling), tiny_checkpoint, [7, 30, 1, 9, 3, 20])
-
-
-@pytest.mark.parametrize(("way", "tiling"), WAYS[1:3], ids=str)
-def test_sequences_that_fill_a_slab_go_on_in_another(open_stack, tiny_checkpoint, monkeypatch, way, tiling):
-    monkeypatch.setattr(kv_cache, "SLAB_VALUES", 50 * 4 * 24)  # 50 rows
-    monkeypatch.setattr(decoder_module, "MAX_PADDED_KEYS", 40)
-    decoder = open_stack("decoder", way, tiling)
-    caches = score_together(decoder, tiny_checkpoint, [7, 30, 1, 90])
-    first, second, third, outsize = (cache.slab for cache in caches)
-    assert first is third and len({first, second, outsize}) == 3
-
-    for cache in caches:
-        cache.release()
-    again = score_together(decoder, tiny_checkpoint, [20, 30])
-    assert again[0].slab is first and again[1].slab not in (second, outsize)
 
 
 def test_linear_layers_take_in_the_steps_that_follow_them(tiny_bundle):

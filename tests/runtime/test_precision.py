@@ -10,7 +10,7 @@ import torch
 
 from t5serve import Model
 from t5serve.bundle.folder import DECODER, ENCODER, Bundle, write_manifest
-from t5serve.bundle.source import ExportJob, Source
+from t5serve.bundle.options import ExportJob, ExportOptions
 from t5serve.errors import SetupError
 from t5serve.runtime.kernels.build import BUILDS
 from t5serve.runtime.session import check_device
@@ -76,8 +76,8 @@ def test_both_stacks_follow_the_precision_on_both_kinds_of_kernel(
 
 def test_a_decoder_that_fails_its_check_stays_in_fp32(tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder_check, "MAX_MEAN_ERROR", 1e-7)
-    source = Source(model=str(tiny_checkpoint), precision="bf16", decoder=True)
-    run_export(ExportJob(source=source, output=tmp_path / "bundle", replace=False))
+    source = ExportOptions(model=str(tiny_checkpoint), precision="bf16", decoder=True)
+    run_export(ExportJob(options=source, output=tmp_path / "bundle", replace=False))
     bundle = Bundle.open(tmp_path / "bundle")
     bundle.check_files()
     assert (bundle.manifest.precision, bundle.manifest.decoding.precision) == ("bf16", "fp32")

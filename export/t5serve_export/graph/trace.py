@@ -1,6 +1,7 @@
 """Trace a model to the list of its steps, and fold steps into the linear layers, so that there are fewer to run."""
 
 import operator
+from typing import Any
 
 from torch import Tensor, fx, nn
 
@@ -89,6 +90,12 @@ def _merge_projections(model: nn.Module, attention: fx.Node) -> None:
     attention.args = (queries, None, None, *attention.args[3:])
     graph.erase_node(keys)
     graph.erase_node(values)
+
+
+def merged_layers(linear: fx.Node) -> list[str]:
+    """The names of the linear layers that a step runs as one."""
+    beside: Any = linear.kwargs.get("beside", ())
+    return [str(linear.target), *beside]
 
 
 def take_thirds(merged: Tensor, *rows: Tensor) -> list[Tensor]:

@@ -3,14 +3,21 @@
 import shutil
 from pathlib import Path
 
+import onnx
+import torch
+
 from t5serve.bundle import folder as bundle
-from t5serve.bundle.folder import Bundle
-from t5serve.bundle.manifest import FORMAT_VERSION
+from t5serve.bundle.folder import Bundle, StackFiles
+from t5serve.bundle.manifest import FORMAT_VERSION, Manifest, Precision
 from t5serve.errors import SetupError
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import open_session, probe_error
 from t5serve_export.calibration import calibrate
+from t5serve_export.graph.write import write_graphs
 from t5serve_export.migration.stored_weights import stored_weights
+from t5serve_export.model.blocks import Stack
+from t5serve_export.model.decoder import Decoder
+from t5serve_export.model.encoder import Encoder
 from t5serve_export.progress import step
 from t5serve_export.stacks import open_unfinished, write_decoder, write_encoder
 
@@ -28,17 +35,41 @@ def migrate(older: Bundle, folder: Path) -> None:
     fingerprints = [*older.manifest.migrated_from, older.fingerprint]
     changes = {"format_version": FORMAT_VERSION, "migrated_from": fingerprints}
     manifest = older.manifest.model_copy(update=changes)
-    encoder_weights = stored_weights(older, "encoder")
-    decoder_weights = stored_weights(older, "decoder") if manifest.decoding else {}
-    calibration = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
-    write_encoder(manifest, encoder_weights, calibration, folder)
-    if manifest.decoding:
-        manifest = write_decoder(manifest, decoder_weights, manifest.decoding.precision, calibration, folder)
+    if older.manifest.format_version < 3:
+        _convert_weights(older, manifest, folder)
+    else:
+        _keep_weights(older, folder)
 
     with step("Checking it against the bundle's reference vectors"):
         migrated = open_unfinished(manifest, folder)
         _check(migrated, older.folder)
     bundle.write_manifest(folder, migrated.manifest)
+
+
+def _convert_weights(older: Bundle, manifest: Manifest, folder: Path) -> None:
+    """Formats 1 and 2 laid their weights out differently, so those are read back and written as an export's are."""
+    encoder_weights = stored_weights(older, "encoder")
+    decoder_weights = stored_weights(older, "decoder") if manifest.decoding else {}
+    calibration = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
+    write_encoder(manifest, encoder_weights, calibration, folder)
+    if manifest.decoding:
+        write_decoder(manifest, decoder_weights, manifest.decoding.precision, calibration, folder)
+
+
+def _keep_weights(older: Bundle, folder: Path) -> None:
+    """Format 3 has today's files of weights. Only its graphs are written again, so nothing is rounded twice."""
+    manifest = older.manifest
+    with torch.device("meta"):
+        stacks: list[tuple[Stack, StackFiles, Precision]] = [
+            (Encoder(manifest.architecture), bundle.ENCODER, manifest.precision)
+        ]
+        if decoding := manifest.decoding:
+            stacks.append((Decoder(decoding.architecture), bundle.DECODER, decoding.precision))
+    with step("Copying the weights"):
+        for model, files, precision in stacks:
+            shutil.copyfile(older.folder / files.weights, folder / files.weights)
+            initializers = onnx.load_from_string(older.read(files.graph)).graph.initializer
+            write_graphs(model, [tensor for tensor in initializers if tensor.external_data], precision, folder, files)
 
 
 def _check(migrated: Bundle, original: Path) -> None:

@@ -1,4 +1,4 @@
-"""Read the weights back out of a released bundle, under our model's names.
+"""Read the weights back out of a bundle in format 1 or 2, under our model's names.
 
 A released format never changes, so this file states each one's layout itself, and asks nothing of `graph/`.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from t5serve.bundle.folder import BIAS, DECODER, ENCODER, Bundle
 from t5serve.bundle.manifest import Architecture
-from t5serve_export.checkpoint.fitting import StackName
+from t5serve_export.checkpoint.state_dict import StackName
 from t5serve_export.checkpoint.tensor_files import LazyTensor, open_tensors
 from t5serve_export.checkpoint.weights import StackWeights
 

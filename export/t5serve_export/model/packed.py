@@ -23,7 +23,8 @@ class AttentionInputs(NamedTuple):
     query_starts: Tensor  # [texts + 1], the row of each text's first query
     first_positions: Tensor  # [texts], where that query stands among the text's keys
     num_keys: Tensor  # [texts]
-    key_rows: Tensor  # [texts, most keys]
+    key_rows: Tensor  # [texts, most keys]; a token that a mask hides is not among them
+    key_positions: Tensor  # [texts or 1, 1, most keys]
     bias_tables: Tensor  # [layers, heads, buckets]; for no bias, one bucket of 0
     bucket_lookup: Tensor  # a decoder sends all later keys to a bucket of -inf: that is its causal mask
     head_mask: Tensor  # [layers, texts, heads]
@@ -46,13 +47,13 @@ def attend_packed(
     for text, key_rows in enumerate(inputs.key_rows):
         own_queries = queries[inputs.query_starts[text] : inputs.query_starts[text + 1]]
         query_positions = inputs.first_positions[text] + torch.arange(len(own_queries))
-        key_positions = torch.arange(len(key_rows))
+        [key_positions] = inputs.key_positions[text % len(inputs.key_positions)]
         context = attend(
             by_head(own_queries),
             by_head(keys[key_rows]),
             by_head(values[key_rows]),
             bias=position_bias(inputs.bias_tables[layer], inputs.bucket_lookup, query_positions, key_positions),
-            key_mask=key_positions[None] < inputs.num_keys[text],
+            key_mask=torch.arange(len(key_rows))[None] < inputs.num_keys[text],
             head_mask=inputs.head_mask[layer, text][None],
             scale=scale,
         )

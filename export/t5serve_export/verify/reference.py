@@ -8,7 +8,7 @@ import torch
 
 from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Floats
-from t5serve_export.checkpoint.finding import Checkpoint
+from t5serve_export.checkpoint.loader import Checkpoint
 from t5serve_export.verify.reference_pooling import count_prompt_tokens, pool_by_mean, pool_by_modules
 from t5serve_export.verify.samples import DOCUMENTS, LONG_TEXT, PROMPT, QUERY, SHORT_TEXTS, SOURCE, TARGET
 from t5serve_export.verify.streamed_model import load_streamed

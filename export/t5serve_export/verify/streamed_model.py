@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from t5serve_export import progress
 from t5serve_export.checkpoint.families.family import standard_name
-from t5serve_export.checkpoint.finding import Checkpoint
+from t5serve_export.checkpoint.loader import Checkpoint
 from t5serve_export.checkpoint.tensor_files import LazyTensor
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
@@ -126,7 +126,7 @@ class Verification(Frozen):
     max_encoding_error: float
     max_attention_error: float
     mean_token_cosine: float
-    max_embedding_error: float | None = None  # of the pooled vectors
+    max_embedding_error: float | None = None  # of the pooled vectors; only format 1 did not measure it
     max_logprob_error: float | None = None  # the decoder's
 
 
@@ -163,6 +163,14 @@ class Manifest(Frozen):
     @property
     def decoder(self) -> bool:
         return self.decoding is not None
+
+    @property
+    def has_rescaled_ffn(self) -> bool:
+        """Format 1's int8 rescaled each channel inside the feed-forward blocks, and a migration cannot undo that."""
+        arch = self.architecture
+        is_from_format_1 = self.verification is not None and self.verification.max_embedding_error is None
+        could_be_rescaled = arch.pre_norm and (arch.gated or arch.activation == "relu")
+        return self.precision == "int8" and is_from_format_1 and could_be_rescaled
 
     @property
     def reranker(self) -> Reranker | None:

@@ -50,7 +50,7 @@ class Cases:
         """The sample, repeated or cut, with its own last token."""
         length = min(length, self._arch.max_length or length)
         ids = np.append(np.resize(self._ids[:-1], length - 1), self._ids[-1])
-        return EncoderInput(ids, length, mean_rows=slice(0, length))
+        return EncoderInput(ids, mean_rows=slice(0, length))
 
     def _lengths(self, session: Session) -> list[Floats]:
         tensors = []
@@ -62,12 +62,14 @@ class Cases:
         return _encode(session, [self.text(length) for length in (40, 3, 64, 17, 17)])
 
     def _padding(self, session: Session) -> list[Floats]:
+        """One batch has pads on the right. In another, the masks also hide a first token and one inside the text."""
         texts = []
         for length in (5, 16, 29):
             text = self.text(length)
             ids = np.pad(text.ids, (0, 37 - length), constant_values=self._manifest.tokenization.pad_id)
-            texts.append(replace(text, ids=ids))
-        return _encode(session, texts)
+            texts.append(replace(text, ids=ids, key_positions=np.arange(length)))
+        with_holes = [replace(text, key_positions=np.array([1, 2, 4 + index])) for index, text in enumerate(texts)]
+        return _encode(session, texts) + _encode(session, with_holes)
 
     def _internals(self, session: Session) -> list[Floats]:
         """Attention weights are made on the host, from the queries and keys."""

@@ -24,11 +24,11 @@ def check(**values: Any) -> None:
     """
     settings = parse(CheckSettings, values)
     from t5serve.bundle.cache import find_bundle
-    from t5serve.bundle.source import Source
+    from t5serve.bundle.options import ExportOptions
     from t5serve.check.report import check_host
     from t5serve.logs import configure_logging
     from t5serve.runtime.session import check_device
 
     configure_logging("text")
     check_device(settings.device, settings.precision)
-    check_host(find_bundle(settings.part(Source), settings.cache_dir), settings.part(DeviceOptions))
+    check_host(find_bundle(settings.part(ExportOptions), settings.cache_dir), settings.part(DeviceOptions))

@@ -24,7 +24,7 @@ from t5serve.engine.queue.workers import Outcomes, Queue
 from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest, RerankRequest, TokenizeRequest, as_list
 from t5serve.engine.reranker import why_no_reranker
 from t5serve.engine.tasks.decode import plan_decode
-from t5serve.engine.tasks.encode import plan_encode
+from t5serve.engine.tasks.encode import merge_repeats, plan_encode
 from t5serve.engine.tasks.rerank import plan_rerank
 from t5serve.engine.tasks.sequence import SequenceTask
 from t5serve.engine.tasks.task import DECODER, Task, results_of
@@ -89,6 +89,8 @@ class Engine:
         return tasks, cost
 
     def submit(self, tasks: Sequence[Task[Any]]) -> Job:
+        if len(tasks) > 1:
+            merge_repeats(tasks)
         job = Job(tasks, self._max_held_bytes)
         self._queue.submit(job)
         return job
@@ -124,11 +126,15 @@ class Engine:
             assert session.decoder is not None
             sequences = [task for task in tasks if isinstance(task, SequenceTask)]
             steps = session.decoder.run([task.decoder_input() for task in sequences])
-            return [_deliver(task, task.after_decoder, step) for task, step in zip(sequences, steps, strict=True)]
+            num_before = sum(task.num_tokens for task in tasks)
+            outcomes = [_deliver(task, task.after_decoder, step) for task, step in zip(sequences, steps, strict=True)]
+            self.metrics.tokens.inc(sum(task.num_tokens for task in tasks) - num_before)
+            return outcomes
 
         texts = {id(task.text): task.text for task in tasks}  # one text's several targets share it
         encodings = dict(zip(texts, session.encoder.run(list(texts.values())), strict=True))
         self.metrics.record_batch([len(text.ids) for text in texts.values()], padded=session.tuning.tiling is not None)
+        self.metrics.tokens.inc(sum(task.num_tokens + task.num_pads for task in tasks))
         return [_deliver(task, task.after_encoder, encodings[id(task.text)]) for task in tasks]
 
 

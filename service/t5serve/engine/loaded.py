@@ -8,6 +8,7 @@ from t5serve.engine.outputs.bias import load_bias_tables
 from t5serve.engine.outputs.pooling import Pooler
 from t5serve.engine.text.reader import InputReader
 from t5serve.engine.text.tokenizer import Tokenizer
+from t5serve.errors import RequestError
 from t5serve.runtime.session import Session
 
 
@@ -25,3 +26,9 @@ class LoadedBundle:
         self.pooler = Pooler(bundle)
         self.bias_tables = load_bias_tables(bundle)
         self.work = WorkModel(self.arch)
+
+    def check_ffn_is_true(self, param: str) -> None:
+        """Refuse to read or edit feed-forward activations that are not the checkpoint's."""
+        if self.manifest.has_rescaled_ffn:
+            cause = "This int8 bundle was first exported in format 1, which rescaled its feed-forward activations."
+            raise RequestError("unsupported_output", cause, "export the checkpoint again", param=param)

@@ -12,7 +12,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.queue_tokens = Gauge("t5serve_queue_tokens", "Tokens that wait for inference.", registry=registry)
         self._batch_size = Histogram("t5serve_batch_size", "Texts in a batch.", buckets=SIZES, registry=registry)
-        self._tokens = Counter("t5serve_tokens", "Tokens encoded.", registry=registry)
+        self.tokens = Counter("t5serve_tokens", "Tokens encoded or decoded, pads included.", registry=registry)
         self._padding = Histogram(
             "t5serve_padding_share",
             "The share of a batch's rows in attention that are padding.",
@@ -24,5 +24,4 @@ class Metrics:
         num_tokens = sum(lengths)
         num_rows = len(lengths) * max(lengths) if padded else num_tokens
         self._batch_size.observe(len(lengths))
-        self._tokens.inc(num_tokens)
         self._padding.observe(1 - num_tokens / num_rows)

@@ -120,20 +120,14 @@ class _TextOrIds(Body):
     input_ids: Ids | None = Field(
         None, description="Token ids, or a list of such lists. Used as given: no `</s>` is added, nothing is cut."
     )
-
-
-class _Source(_TextOrIds):
-    token_type_ids: Ids | None = Field(
-        None, description="Each token's segment, shaped like `input_ids`, for a model that has segments. Default: 0."
-    )
     attention_mask: Ids | None = Field(
         None,
-        description="Shaped like `input_ids`: ones, and then zeros for pads. "
-        "Pads are hidden as keys and keep their rows, as in transformers.",
+        description="Ones and zeros, shaped like `input_ids`. "
+        "A token with a zero is hidden as a key, and keeps its row and its position, as in transformers.",
     )
 
 
-class EncodeRequest(SharedOptions, _Source):
+class EncodeRequest(SharedOptions, _TextOrIds):
     """Give either `text` or `input_ids`."""
 
     model_config = examples(
@@ -143,6 +137,9 @@ class EncodeRequest(SharedOptions, _Source):
         {"text": "One topic. Then another.", "spans": [[0, 10], [11, 24]]},
     )
 
+    token_type_ids: Ids | None = Field(
+        None, description="Each token's segment, shaped like `input_ids`, for a model that has segments. Default: 0."
+    )
     pooling: Pooling | None = Field(
         None,
         description="Return one `embedding` in place of `encoding`. `</s>` counts, pads never. "

@@ -11,5 +11,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]  # False on a token that is hidden
+Rows = slice | Integers  # an index into a tensor's rows
 Arrays = dict[str, NDArray[Any]]  # a graph's inputs or outputs, by name
 Activations = dict[str, Floats]  # by tap, a row for each token

@@ -7,26 +7,29 @@ from operator import attrgetter
 import numpy as np
 
 from t5serve.bundle.manifest import Architecture
-from t5serve.runtime.arrays import Activations, Arrays, Floats, Integers
+from t5serve.runtime.arrays import Activations, Arrays, Floats, Integers, Rows
 from t5serve.runtime.edits import BatchWrites, Edit
 from t5serve.runtime.graph import Graph
 from t5serve.runtime.layout import Attending, AttentionBias, Tiling, attention_inputs, pad_rows
-from t5serve.runtime.packing import TapSelection, absolute_positions, live_rows_input, row_ranges
+from t5serve.runtime.packing import TapSelection, absolute_positions, count_leading_equals, live_rows_input, row_ranges
 
 ENCODER_TAPS = ("queries", "keys", "values", "hidden_states", "head_outputs", "ffn_activations")
+# The native kernel multiplies only a basis of a text's last pads: see kernels/pad_basis.h. Fewer would gain nothing.
+MIN_BASIS_PADS = 48
 
 
 @dataclass(frozen=True)
 class EncoderInput:
     ids: Integers
-    num_keys: int  # only the first so many tokens can be attended to
     taps: Collection[str] = ("encoding",)
-    mean_rows: slice | None = None  # rows of the encoding to average on the device, returned as `mean`
+    mean_rows: Rows | None = None  # rows of the encoding to average on the device, returned as `mean`
     token_type_ids: Integers | None = None
     head_mask: Floats | None = None  # [layers, heads]
     bias_scale: Floats | None = None  # [layers, heads]; the same for all texts of a batch
     bias_override: Floats | None = None  # [layers or 1, heads, relative positions]; likewise
     edits: Sequence[Edit] = ()
+    key_positions: Integers | None = None  # the tokens that can be attended to, in order; None is all
+    tap_rows: Integers | None = None  # the token that each row of a tap is taken from; None is each in turn
 
 
 @dataclass(frozen=True)
@@ -52,19 +55,24 @@ class EncoderGraph:
         if has_edits:
             order, inputs = self._lay_out_edits(texts)
 
-        # Pack the texts end to end, and note which rows each one attends to, and wants back.
+        # Pack the texts end to end, and note which rows each one attends to, and which it returns.
         packed = []
         attending = []
         selection = TapSelection(len(texts))
         averaged: dict[int, Integers] = {}
+        pad_ranges = []
         num_rows = 0
         for index in order:
             text = texts[index]
             packed.append(text)
             rows = np.arange(num_rows, num_rows + len(text.ids))
             num_rows += len(rows)
-            attending.append(Attending(len(rows), rows[: text.num_keys], head_mask=text.head_mask))
-            selection.add(index, text.taps, rows)
+            key_rows = rows if text.key_positions is None else rows[text.key_positions]
+            attending.append(Attending(len(rows), key_rows, head_mask=text.head_mask, key_positions=text.key_positions))
+            selection.add(index, text.taps, rows if text.tap_rows is None else rows[text.tap_rows])
+            if len(rows) > MIN_BASIS_PADS and text.ids[-1] == text.ids[-MIN_BASIS_PADS]:
+                first_pad = rows[0] + len(rows) - count_leading_equals(text.ids[::-1])
+                pad_ranges.append((first_pad, num_rows))
             if text.mean_rows is not None:
                 averaged[index] = rows[text.mean_rows]
 
@@ -76,22 +84,24 @@ class EncoderGraph:
         inputs |= attention_inputs(attending, bias, self._tiling)
         inputs |= self._token_inputs(packed)
         inputs |= selection.inputs()
-        wanted = list(selection.rows)
+        output_names = list(selection.rows)
         mean_rows = list(averaged.values())
         inputs["read_rows"] = np.arange(num_rows)
-        if 0 < sum(map(len, mean_rows)) < num_rows and not (wanted or has_edits):
+        if 0 < sum(map(len, mean_rows)) < num_rows and not (output_names or has_edits or pad_ranges):
             # A cross-encoder reads one row of each text, and the last layer need compute no other.
             inputs["read_rows"] = np.concatenate(mean_rows)
             mean_rows = row_ranges(list(map(len, mean_rows)))
+        if pad_ranges:
+            inputs["pad_ranges"] = np.array(pad_ranges)
         if mean_rows:
             inputs |= _mean_inputs(mean_rows)
-            wanted.append("means")
+            output_names.append("means")
 
-        outputs = self._graph.run(wanted, inputs)
+        outputs = self._graph.run(output_names, inputs)
 
         results = selection.split(outputs)
-        for place, index in enumerate(averaged):
-            results[index]["mean"] = outputs["means"][place, 0]
+        for row, index in enumerate(averaged):
+            results[index]["mean"] = outputs["means"][row, 0]
         return results
 
     def _lay_out_edits(self, texts: Sequence[EncoderInput]) -> tuple[list[int], Arrays]:
@@ -129,8 +139,8 @@ def _share_layers(texts: Sequence[EncoderInput], num_layers: int) -> list[Start]
         names = [*text.taps, *(edit.site for edit in text.edits)]
         layers = [int(name.partition(".")[2]) for name in names if name != "encoding"]
         own_layers.append(min(layers, default=num_layers - 1))
-        arrays = (text.ids, text.token_type_ids, text.head_mask)
-        key = (text.num_keys, *(None if array is None else array.tobytes() for array in arrays))
+        arrays = (text.ids, text.token_type_ids, text.head_mask, text.key_positions)
+        key = tuple(None if array is None else array.tobytes() for array in arrays)
         copies.setdefault(key, []).append(index)
 
     starts = [Start()] * len(texts)

@@ -16,7 +16,6 @@ from t5serve.runtime.arrays import Arrays, Floats, Integers
 PADDED_LAYOUT = (
     "query_rows",
     "query_positions",
-    "key_positions",
     "token_slots",
     "plain_positions",
     "is_plain",
@@ -66,6 +65,7 @@ class Attending(NamedTuple):
     key_rows: Integers
     first_position: int = 0  # where its first query stands among its keys
     head_mask: Floats | None = None  # [layers, heads]
+    key_positions: Integers | None = None  # where each key stands, in ascending order; None is 0, 1, 2 and so on
 
 
 def attention_inputs(texts: Sequence[Attending], bias: AttentionBias, tiling: Tiling | None) -> Arrays:
@@ -77,26 +77,36 @@ def attention_inputs(texts: Sequence[Attending], bias: AttentionBias, tiling: Ti
     query_starts = [0]
     first_positions = []
     num_keys = []
+    has_gaps = False
     head_mask = np.ones((num_layers, len(texts), num_heads), np.float32)
     for index, text in enumerate(texts):
         query_starts.append(query_starts[-1] + text.num_queries)
         first_positions.append(text.first_position)
         num_keys.append(len(text.key_rows))
+        if text.key_positions is not None:
+            has_gaps |= bool(text.key_positions[-1] >= len(text.key_positions))
         if text.head_mask is not None:
             head_mask[:, index] = text.head_mask
     key_rows = pad_rows([text.key_rows for text in texts], tiling.key_multiple if tiling else 1)
+    key_positions = np.arange(key_rows.shape[1])[None, None]  # as a rule all texts share these, and so one bias
+    if has_gaps:
+        key_positions = key_positions.repeat(len(texts), axis=0)
+        for [positions], text in zip(key_positions, texts, strict=True):
+            if text.key_positions is not None:
+                positions[: len(text.key_positions)] = text.key_positions
 
     inputs: Arrays = {
         "query_starts": np.array(query_starts),
         "first_positions": np.array(first_positions),
         "num_keys": np.array(num_keys),
         "key_rows": key_rows,
+        "key_positions": key_positions,
         "bias_tables": bias.tables,
         "bucket_lookup": bias.lookup,
         "head_mask": head_mask,
     }
     if tiling:
-        inputs |= _padded_layout(texts, key_rows.shape[1], bias, tiling)
+        inputs |= _padded_layout(texts, key_positions, bias, tiling)
     return inputs
 
 
@@ -122,7 +132,7 @@ def tile_queries(lengths: Sequence[int], tile_size: int) -> tuple[Integers, Inte
     return np.ascontiguousarray(query_rows), slots[positions < sizes]
 
 
-def _padded_layout(texts: Sequence[Attending], num_key_slots: int, bias: AttentionBias, tiling: Tiling) -> Arrays:
+def _padded_layout(texts: Sequence[Attending], key_positions: Integers, bias: AttentionBias, tiling: Tiling) -> Arrays:
     lengths = [text.num_queries for text in texts]
     tile_size = max(lengths) if max(lengths) <= tiling.max_untiled else tiling.tile_size
     query_rows, token_slots = tile_queries(lengths, tile_size)
@@ -134,18 +144,18 @@ def _padded_layout(texts: Sequence[Attending], num_key_slots: int, bias: Attenti
     query_positions = within_text + np.array(first_positions)[:, None, None]
 
     # The lookup is widened to every relative position that occurs, so that key minus query indexes it directly.
-    lookup = np.pad(bias.lookup, max(num_key_slots, int(query_positions.max())), mode="edge")
+    lookup = np.pad(bias.lookup, int(max(key_positions.max(), query_positions.max())), mode="edge")
+    query_positions -= len(lookup) // 2
     # In a plain batch the graph builds one bias for all layers, and skips the head mask.
     has_one_bias = (bias.tables == bias.tables[0]).all()
     is_plain = num_tiles == 1 and has_one_bias and all(text.head_mask is None for text in texts)
     return {
         "query_rows": query_rows,
         "query_positions": query_positions,  # [tiles, texts or 1, tile size, 1]
-        "key_positions": np.arange(num_key_slots) + len(lookup) // 2,
         "token_slots": token_slots,
         "plain_positions": query_positions[0] if is_plain else query_positions[0, :, :0],
         "is_plain": np.array([is_plain]),
-        "has_pads": np.array([any(len(text.key_rows) < num_key_slots for text in texts)]),
+        "has_pads": np.array([any(len(text.key_rows) < key_positions.shape[2] for text in texts)]),
         "bucket_lookup": lookup,
     }
 

@@ -79,6 +79,12 @@ def row_ranges(lengths: Sequence[int]) -> list[Integers]:
     return ranges
 
 
+def count_leading_equals(ids: Integers) -> int:
+    """The number of ids at the start that equal the first."""
+    differs = ids != ids[0]
+    return int(differs.argmax()) if differs.any() else len(ids)
+
+
 def absolute_positions(arch: Architecture, ids: Integers) -> Integers:
     if arch.pad_position is None:
         return np.arange(len(ids))

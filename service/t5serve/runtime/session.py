@@ -106,7 +106,7 @@ def probe_error(session: Session, probe: Probe) -> float:
     """The largest distance of a mean encoding from its reference, as a share of the reference's length."""
     texts = []
     for ids in probe.input_ids:
-        texts.append(EncoderInput(np.array(ids, np.int64), len(ids), taps=(), mean_rows=slice(0, len(ids))))
+        texts.append(EncoderInput(np.array(ids, np.int64), taps=(), mean_rows=slice(0, len(ids))))
     means = np.stack([output["mean"] for output in session.encoder.run(texts)])
     distances = np.linalg.norm(means - probe.means, axis=1)
     return float((distances / np.linalg.norm(probe.means, axis=1)).max())

@@ -39,8 +39,8 @@ class RelativeAttention:
     def define(self, arithmetic: int) -> FunctionProto:
         signature = """<layer, scale> (
             queries, keys, values,
-            query_starts, first_positions, num_keys, key_rows, bias_tables, bucket_lookup, head_mask,
-            query_rows, query_positions, key_positions, token_slots, plain_positions, is_plain, has_pads,
+            query_starts, first_positions, num_keys, key_rows, key_positions, bias_tables, bucket_lookup, head_mask,
+            query_rows, query_positions, token_slots, plain_positions, is_plain, has_pads,
             num_live_rows, read_rows
         ) => (context)"""
         steps = ""

@@ -20,7 +20,10 @@ ACTIVATION_STEPS: dict[Activation, list[str]] = {
     "silu": ["sigmoid = Sigmoid (product)", "activated = Mul (product, sigmoid)"],
 }
 
-LINEAR_ATTRIBUTES = "shape, epsilon, width, activation, may_round_inputs"  # the last three are for the native kernel
+LINEAR_INPUTS = "x, panels, scales, smoothing, bias, gate, residual, norm_weight"
+NATIVE_INPUTS = "num_live_rows, read_columns, pad_ranges"  # by these the native kernel saves work
+LINEAR_ATTRIBUTES = "shape, epsilon"
+NATIVE_ATTRIBUTES = "width, activation, may_round_inputs, pad_tolerance"
 
 UNPACK_PANELS = [
     "by_depth = Transpose <perm = [1, 0, 2]> (panels)",
@@ -67,8 +70,7 @@ class Linear:
         if self.residual:
             steps += self._add_to_stream(result, headroom)
             result = "sum, normed" if self.norm else "sum"
-        inputs = "x, panels, scales, smoothing, bias, gate, residual, norm_weight, num_live_rows, read_columns"
-        signature = f"<{LINEAR_ATTRIBUTES}> ({inputs}) => ({result})"
+        signature = f"<{LINEAR_ATTRIBUTES}, {NATIVE_ATTRIBUTES}> ({LINEAR_INPUTS}, {NATIVE_INPUTS}) => ({result})"
         return parse(self, signature, "\n".join(steps))
 
     def _add_to_stream(self, result: str, headroom: int) -> list[str]:

@@ -14,11 +14,13 @@ from t5serve.engine.outputs.bias import BiasTables, diagonals, no_bias_error, sp
 from t5serve.engine.outputs.tensors import Tensors
 from t5serve.engine.requests import SharedOptions, select
 from t5serve.errors import RequestError
-from t5serve.runtime.arrays import Activations, Floats, Integers
+from t5serve.runtime.arrays import Activations, Floats, Integers, Mask
 from t5serve_client.errors import Remedy
 from t5serve_client.results import Tensor
 
 BLOCK_VALUES = 2**18
+# A hidden key's score. It is finite, so where all keys are hidden they get equal weights, as in transformers.
+HIDDEN_SCORE = -1e30
 FEWER_HEADS = Remedy("select fewer layers and heads", option="heads")
 
 
@@ -29,7 +31,7 @@ class TappedAttention:
     activations: Activations
     cross: bool = False  # the decoder's, on the source: it has taps of its own, and no bias
     causal: bool = False
-    num_keys: int | None = None  # later keys are pads, and hidden
+    key_mask: Mask | None = None
     bias_scale: Floats | None = None  # [all layers, all heads]
     head_mask: Floats | None = None  # [all layers, all heads]
 
@@ -37,12 +39,18 @@ class TappedAttention:
         prefix = "cross_" if self.cross else ""
         return self.activations[f"{prefix}{kind}.{layer}"]
 
+    def count_keys(self, layer: int) -> int:
+        """The number of keys up to the last visible one. Later ones get no weight, so they need no scores."""
+        if self.key_mask is None:
+            return len(self.rows("keys", layer))
+        return len(self.key_mask) - int(self.key_mask[::-1].argmax())
+
 
 @dataclass(frozen=True)
 class Block:
     heads: slice  # places among the distinct heads
     rows: slice  # places among the query positions
-    scores: Floats  # [heads, rows, keys that are not hidden], less each row's highest, so that exp cannot overflow
+    scores: Floats  # [heads, rows, keys], less each row's highest, so that exp cannot overflow
 
 
 class Axis:
@@ -141,8 +149,8 @@ class HeadSelection:
     def blocks(self, attention: TappedAttention, layer: int, positions: Integers) -> Iterator[Block]:
         """One layer's scores, before the softmax."""
         queries = self._by_head(attention.rows("queries", layer))
-        keys = self._by_head(attention.rows("keys", layer))[:, : attention.num_keys]
-        num_keys = keys.shape[1]
+        num_keys = attention.count_keys(layer)
+        keys = self._by_head(attention.rows("keys", layer))[:, :num_keys]
         bias = self._scaled_bias(attention, layer, queries.shape[1], num_keys)
         head_ranges, row_ranges = self._block_ranges(len(positions), num_keys)
         for heads in head_ranges:
@@ -153,6 +161,8 @@ class HeadSelection:
                 scores = queries[index] @ scaled_keys.mT
                 if bias is not None:
                     scores += bias[index]
+                if attention.key_mask is not None:
+                    scores[:, :, ~attention.key_mask[:num_keys]] = HIDDEN_SCORE
                 if attention.causal:
                     scores[:, np.arange(num_keys) > positions[rows, None]] = -np.inf
                 scores -= scores.max(axis=-1, keepdims=True)

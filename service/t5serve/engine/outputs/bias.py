@@ -5,6 +5,7 @@ matrix is kept as the list of its diagonals, and `spread` shows it whole at no c
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -47,6 +48,14 @@ class BiasTables:
     @property
     def max_distance(self) -> int:
         return len(self.lookup) // 2
+
+    @cached_property
+    def reach(self) -> int:
+        """The distance from which the bias no longer changes, in either direction. T5's is 91."""
+        by_position = self.tables[:, self.lookup]
+        differs_from_next = (by_position[:, :-1] != by_position[:, 1:]).any(axis=(0, 2))
+        relative_positions = np.flatnonzero(differs_from_next) - self.max_distance
+        return int(np.maximum(-relative_positions, relative_positions + 1).max(initial=0))
 
     def table_of(self, layer: int) -> Floats:
         """[heads, buckets]"""

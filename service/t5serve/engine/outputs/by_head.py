@@ -3,9 +3,9 @@
 import numpy as np
 
 from t5serve.engine.outputs.attention import TappedAttention
+from t5serve.engine.outputs.plan import EncodePlan, InputText, OutputSpec, real_rows
 from t5serve.engine.outputs.statistics import write_head_statistics
 from t5serve.engine.outputs.tensors import Tensors
-from t5serve.engine.outputs.wanted import Output, Text, Wanted
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Activations, Integers
 from t5serve_client.errors import brief
@@ -13,77 +13,80 @@ from t5serve_client.errors import brief
 QKV = ("queries", "keys", "values")
 
 
-def attentions(wanted: Wanted, text: Text) -> Output:
-    selection = wanted.selection
+def attentions(plan: EncodePlan, text: InputText) -> OutputSpec:
+    selection = plan.selection
     length = len(text.tokens.ids)
-    positions = _query_positions(wanted, text)
+    positions = _query_positions(plan, text)
 
     def make(activations: Activations, tensors: Tensors) -> None:
-        selection.write_attentions(tensors, "attentions", _attention(wanted, text, activations), positions)
+        selection.write_attentions(tensors, "attentions", _attention(plan, text, activations), positions)
 
-    return Output(
+    return OutputSpec(
         shapes={"attentions": (*selection.shape, len(positions), length)},
         make=make,
         taps=selection.taps(["queries", "keys"]),
         reads_pads=True,
-        num_unseen_values=selection.num_distinct * length * wanted.model.arch.d_kv,
+        num_unseen_values=selection.num_distinct * length * plan.model.arch.d_kv,
     )
 
 
-def position_bias(wanted: Wanted, text: Text) -> Output:
-    selection = wanted.selection
+def position_bias(plan: EncodePlan, text: InputText) -> OutputSpec:
+    selection = plan.selection
     length = len(text.tokens.ids)
-    positions = _query_positions(wanted, text)
+    positions = _query_positions(plan, text)
 
     def make(activations: Activations, tensors: Tensors) -> None:
         selection.write_position_bias(tensors, length, positions)
 
-    return Output(shapes={"position_bias": (*selection.bias_shape, len(positions), length)}, make=make)
+    return OutputSpec(shapes={"position_bias": (*selection.bias_shape, len(positions), length)}, make=make)
 
 
-def queries_keys_and_values(wanted: Wanted, text: Text) -> Output:
-    selection = wanted.selection
+def queries_keys_and_values(plan: EncodePlan, text: InputText) -> OutputSpec:
+    selection = plan.selection
 
     def make(activations: Activations, tensors: Tensors) -> None:
         for kind in QKV:
             selection.write_by_head(tensors, kind, activations)
 
-    shape = (*selection.shape, len(text.tokens.ids), wanted.model.arch.d_kv)
-    return Output(shapes=dict.fromkeys(QKV, shape), make=make, taps=selection.taps(QKV), reads_pads=True)
+    shape = (*selection.shape, len(text.tokens.ids), plan.model.arch.d_kv)
+    return OutputSpec(shapes=dict.fromkeys(QKV, shape), make=make, taps=selection.taps(QKV), reads_pads=True)
 
 
-def head_outputs(wanted: Wanted, text: Text) -> Output:
-    selection = wanted.selection
+def head_outputs(plan: EncodePlan, text: InputText) -> OutputSpec:
+    selection = plan.selection
 
     def make(activations: Activations, tensors: Tensors) -> None:
         selection.write_by_head(tensors, "head_outputs", activations)
 
-    shape = (*selection.shape, len(text.tokens.ids), wanted.model.arch.d_kv)
-    return Output(shapes={"head_outputs": shape}, make=make, taps=selection.taps(["head_outputs"]), reads_pads=True)
+    shape = (*selection.shape, len(text.tokens.ids), plan.model.arch.d_kv)
+    return OutputSpec(shapes={"head_outputs": shape}, make=make, taps=selection.taps(["head_outputs"]), reads_pads=True)
 
 
-def head_statistics(wanted: Wanted, text: Text) -> Output:
-    selection = wanted.selection
-    arch = wanted.model.arch
+def head_statistics(plan: EncodePlan, text: InputText) -> OutputSpec:
+    selection = plan.selection
+    arch = plan.model.arch
     shapes: dict[str, tuple[int, ...]] = {"head_entropy": selection.shape, "head_distance": selection.shape}
     if selection.learned_bias is not None:
         shapes["head_buckets"] = (*selection.shape, arch.num_buckets)
 
+    query_positions = real_rows(text, "output_head_stats")
+
     def make(activations: Activations, tensors: Tensors) -> None:
-        write_head_statistics(tensors, selection, _attention(wanted, text, activations), text.tokens.num_real)
+        write_head_statistics(tensors, selection, _attention(plan, text, activations), query_positions)
 
-    num_unseen_values = selection.num_distinct * text.num_keys * (2 * text.num_keys + arch.d_kv)
+    num_keys = len(text.tokens.ids) if text.key_mask is None else int(query_positions[-1]) + 1
+    num_unseen_values = selection.num_distinct * num_keys * (2 * num_keys + arch.d_kv)
     taps = selection.taps(["queries", "keys"])
-    return Output(shapes=shapes, make=make, taps=taps, num_unseen_values=num_unseen_values)
+    return OutputSpec(shapes=shapes, make=make, taps=taps, num_unseen_values=num_unseen_values)
 
 
-def _attention(wanted: Wanted, text: Text, activations: Activations) -> TappedAttention:
-    return TappedAttention(activations, num_keys=text.num_keys, bias_scale=wanted.bias_scale, head_mask=text.head_mask)
+def _attention(plan: EncodePlan, text: InputText, activations: Activations) -> TappedAttention:
+    return TappedAttention(activations, key_mask=text.key_mask, bias_scale=plan.bias_scale, head_mask=text.head_mask)
 
 
-def _query_positions(wanted: Wanted, text: Text) -> Integers:
+def _query_positions(plan: EncodePlan, text: InputText) -> Integers:
     length = len(text.tokens.ids)
-    asked = wanted.request.query_positions
+    asked = plan.request.query_positions
     if asked is None:
         return np.arange(length)
     for position in (min(asked), max(asked)):

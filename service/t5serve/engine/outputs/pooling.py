@@ -8,7 +8,7 @@ import safetensors.numpy
 from t5serve.bundle.folder import MODULES, Bundle
 from t5serve.bundle.manifest import PoolingMode, SentenceModel
 from t5serve.engine.fields import Pooling
-from t5serve.runtime.arrays import Floats
+from t5serve.runtime.arrays import Floats, Integers, Rows
 
 
 def sigmoid(x: Floats) -> Floats:
@@ -21,19 +21,14 @@ def normalize(vectors: Floats) -> Floats:
     return np.asarray(vectors / np.maximum(lengths[..., None], 1e-12))
 
 
-def _weighted_mean(rows: Floats, first_position: int) -> Floats:
-    weights = first_position + np.arange(1, len(rows) + 1, dtype=np.float32)
-    return np.asarray(np.average(rows, axis=0, weights=weights))
-
-
-# Each takes the rows, and the position of the first one.
-MODES: dict[PoolingMode, Callable[[Floats, int], Floats]] = {
+# Each takes the rows, and their positions in the text.
+MODES: dict[PoolingMode, Callable[[Floats, Integers], Floats]] = {
     "mean": lambda rows, _: rows.mean(axis=0),
     "max": lambda rows, _: rows.max(axis=0),
     "first": lambda rows, _: rows[0],
     "last": lambda rows, _: rows[-1],
     "mean_sqrt_length": lambda rows, _: rows.sum(axis=0) / len(rows) ** 0.5,
-    "weighted_mean": _weighted_mean,
+    "weighted_mean": lambda rows, positions: np.average(rows, axis=0, weights=positions + 1),
 }
 ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "identity": lambda x: x,
@@ -62,24 +57,25 @@ class Pooler:
         """Before the checkpoint's modules."""
         return len(self._modes(pooling)) * self._d_model
 
-    def as_mean(self, pooling: Pooling, rows: slice) -> slice | None:
+    def as_mean(self, pooling: Pooling, rows: Integers) -> Integers | None:
         """The rows whose mean this pooling is, if it is one. The device can work that out."""
         match self._modes(pooling):
             case ["mean"]:
                 return rows
             case ["first"]:
-                return slice(rows.start, rows.start + 1)
+                return rows[:1]
             case ["last"]:
-                return slice(rows.stop - 1, rows.stop)
+                return rows[-1:]
         return None
 
-    def pool(self, pooling: Pooling, encoding: Floats, parts: Sequence[slice]) -> Floats:
+    def pool(self, pooling: Pooling, encoding: Floats, parts: Sequence[Rows]) -> Floats:
         """One vector for each part of the encoding's rows."""
         modes = self._modes(pooling)
         vectors = np.empty((len(parts), len(modes), self._d_model), np.float32)
+        positions = np.arange(len(encoding))
         for vector, part in zip(vectors, parts, strict=True):
-            for place, mode in enumerate(modes):
-                vector[place] = MODES[mode](encoding[part], part.start)
+            for index, mode in enumerate(modes):
+                vector[index] = MODES[mode](encoding[part], positions[part])
         return vectors.reshape(len(parts), len(modes) * self._d_model)
 
     def apply_modules(self, pooling: Pooling, vectors: Floats) -> Floats:

@@ -5,15 +5,17 @@ import numpy as np
 from t5serve.engine.outputs.attention import HeadSelection, TappedAttention
 from t5serve.engine.outputs.bias import diagonals
 from t5serve.engine.outputs.tensors import Tensors
-from t5serve.runtime.arrays import Floats
+from t5serve.runtime.arrays import Floats, Integers
 
 
 def write_head_statistics(
-    tensors: Tensors, selection: HeadSelection, attention: TappedAttention, num_queries: int
+    tensors: Tensors, selection: HeadSelection, attention: TappedAttention, query_positions: Integers
 ) -> None:
     """Distance and bucket depend only on a key's relative position, so both follow from the weight on each diagonal."""
-    assert attention.num_keys is not None
-    relative_positions = diagonals(num_queries, attention.num_keys)
+    num_rows = int(query_positions[-1]) + 1
+    shares = np.zeros(num_rows, np.float32)  # each row's share in the mean
+    shares[query_positions] = 1 / len(query_positions)
+    relative_positions = diagonals(num_rows, attention.count_keys(selection.layers.indices[0]))
     # What the weight on each diagonal adds to each statistic: [diagonals] or [diagonals, buckets].
     by_statistic = {"head_distance": np.abs(relative_positions)}
     if learned := selection.learned_bias:
@@ -24,20 +26,20 @@ def write_head_statistics(
     for layer, place in selection.layers.first_places.items():
         entropy = np.zeros(num_heads)
         by_diagonal = np.zeros((num_heads, len(relative_positions)))
-        for block in selection.blocks(attention, layer, np.arange(num_queries)):
-            block_entropy, block_by_diagonal = _sum_over_queries(block.scores)
+        for block in selection.blocks(attention, layer, np.arange(num_rows)):
+            block_entropy, block_by_diagonal = _sum_over_queries(block.scores, shares[block.rows])
             entropy[block.heads] += block_entropy
-            first = num_queries - block.rows.stop  # the diagonal of the block's bottom left corner
+            first = num_rows - block.rows.stop  # the diagonal of the block's bottom left corner
             by_diagonal[block.heads, first : first + block_by_diagonal.shape[1]] += block_by_diagonal
         sums = {"head_entropy": entropy} | {name: by_diagonal @ added for name, added in by_statistic.items()}
         for name, total in sums.items():
-            tensors.write(name, (total / num_queries).astype(np.float32), at=(place, selection.heads.places))
+            tensors.write(name, total.astype(np.float32), at=(place, selection.heads.places))
     for name in ("head_entropy", *by_statistic):
         selection.copy_repeats(tensors.arrays[name], selection.layers)
 
 
-def _sum_over_queries(scores: Floats) -> tuple[Floats, Floats]:
-    """[heads, queries, keys] -> each head's entropy, and its weight on each diagonal, summed over the queries.
+def _sum_over_queries(scores: Floats, shares: Floats) -> tuple[Floats, Floats]:
+    """[heads, queries, keys] -> each head's entropy, and its weight on each diagonal, summed by the queries' shares.
 
     A weight is exp(score) / total. The weights themselves are never made, which saves passes over the block.
     """
@@ -46,8 +48,8 @@ def _sum_over_queries(scores: Floats) -> tuple[Floats, Floats]:
     totals = exponentials.sum(axis=-1)
     # -sum(weight * log(weight)), with log(weight) = score - log(total)
     entropy = np.log(totals) - np.vecdot(exponentials, scores) / totals
-    by_diagonal = (1 / totals)[:, None] @ in_columns
-    return entropy.sum(axis=1), by_diagonal[:, 0]
+    by_diagonal = (shares / totals)[:, None] @ in_columns
+    return entropy @ shares, by_diagonal[:, 0]
 
 
 def _diagonals_as_columns(num_heads: int, num_queries: int, num_keys: int) -> tuple[Floats, Floats]:

@@ -6,13 +6,13 @@ and give it a row in `OUTPUTS`.
 
 from t5serve.engine.outputs import by_head, by_token, vectors
 from t5serve.engine.outputs.attention import refuse_idle_selection
-from t5serve.engine.outputs.wanted import PlanOutput
+from t5serve.engine.outputs.plan import OutputPlanner
 from t5serve.engine.requests import EncodeRequest
 from t5serve.errors import RequestError
 from t5serve_client.errors import Remedy
 
 # By the option that asks for it.
-OUTPUTS: dict[str, PlanOutput] = {
+OUTPUTS: dict[str, OutputPlanner] = {
     "keep_encoding": by_token.encoding,
     "pooling": vectors.embedding,
     "spans": vectors.span_embeddings,
@@ -29,7 +29,7 @@ OUTPUTS: dict[str, PlanOutput] = {
 BY_HEAD = ("output_attentions", "output_position_bias", "output_qkv", "output_head_outputs", "output_head_stats")
 
 
-def choose_outputs(request: EncodeRequest) -> list[PlanOutput]:
+def choose_outputs(request: EncodeRequest) -> list[OutputPlanner]:
     """An option that would have no effect on them is refused."""
     options = [option for option in OUTPUTS if getattr(request, option) not in (None, False)]
     if "spans" in options and "pooling" in options:

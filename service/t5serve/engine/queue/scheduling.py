@@ -36,14 +36,15 @@ class Job:
         self.waiting_work = 0.0
         self.next_work = 0.0
         self.waiting_tokens = 0
-        for task in tasks:
+        unfinished = [task for task in tasks if task.turn is not None]  # a repeated text needs no turn
+        for task in unfinished:
             self._count_as_waiting(task, +1)
 
         self._tasks = tasks
         # Longest first, so that texts of similar length meet in a batch.
-        self._fresh = deque(sorted(tasks, key=attrgetter("turn.num_tokens"), reverse=True))
+        self._fresh = deque(sorted(unfinished, key=attrgetter("turn.num_tokens"), reverse=True))
         self._started: deque[Task[Any]] = deque()
-        self._num_unfinished = len(tasks)
+        self._num_unfinished = len(unfinished)
         self._held_bytes = 0
         self._max_held_bytes = max_held_bytes
 

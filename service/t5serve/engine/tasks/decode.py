@@ -77,6 +77,8 @@ class DecodeTask(SequenceTask[DecodeResult]):
         super().__init__(model, index, source.text, max_length, options, source.edit_work)
         self._wanted = wanted
         self._source = source.tokens
+        self.num_tokens = self.num_given = source.tokens.num_real
+        self.num_pads = len(source.tokens.ids) - source.tokens.num_real
         self._num_best = max(0, num_fetched - len(decoding.banned_ids))
         self.target_ids: list[int] = []
         self.logprobs: list[float] = []
@@ -111,7 +113,7 @@ class DecodeTask(SequenceTask[DecodeResult]):
     def record(self, output: DecoderOutput) -> None:
         best_ids, best_logprobs = self._without_banned(output.best_ids, output.best_scores)
         self.extend_target(output.scores, best_ids, best_logprobs)
-        self.num_tokens = len(self._source.ids) + len(self.target_ids)
+        self.num_tokens += len(output.scores)
         if self._wanted.request.top_logprobs:
             self._best_ids.append(best_ids.copy())
             self._best_logprobs.append(best_logprobs.copy())
@@ -177,8 +179,12 @@ class DecodeTask(SequenceTask[DecodeResult]):
             tensors.write("candidate_logprobs", np.concatenate(self._candidate_logprobs))
         if request.output_attentions:
             activations = {tap: np.concatenate(self._tapped.pop(tap)) for tap in self._wanted.taps}
+            mask = self._source.mask
+            if mask is not None:  # the decoder has keys only for the visible tokens
+                rows = np.maximum(mask.cumsum() - 1, 0)
+                activations |= {tap: keys[rows] for tap, keys in activations.items() if tap.startswith("cross_keys")}
             masked = TappedAttention(activations, causal=True, head_mask=self.options.head_mask)
-            cross = TappedAttention(activations, cross=True, head_mask=self.options.cross_head_mask)
+            cross = TappedAttention(activations, cross=True, key_mask=mask, head_mask=self.options.cross_head_mask)
             selection.write_attentions(tensors, "attentions", masked, positions)
             selection.write_attentions(tensors, "cross_attentions", cross, positions)
         if request.output_position_bias:

@@ -1,6 +1,6 @@
 """Check a request to /decode against the model: its sources, and what it wants of each step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from t5serve.engine.cost import Charge
 from t5serve.engine.loaded import LoadedBundle
@@ -8,8 +8,10 @@ from t5serve.engine.outputs.attention import HeadSelection, refuse_idle_selectio
 from t5serve.engine.requests import DecodeRequest, EncodeRequest
 from t5serve.engine.tasks.edits import NO_EDITS, read_edits
 from t5serve.engine.tasks.interventions import read_bias_override, read_bias_scale, read_head_masks
+from t5serve.engine.tasks.pads import apply_mask, check_empty_mask
 from t5serve.engine.tasks.sequence import decoding_of
 from t5serve.engine.tasks.targets import read_candidates, read_targets
+from t5serve.engine.text.ids import refuse_unmasked_pad
 from t5serve.engine.text.tokenizer import Tokens
 from t5serve.errors import RequestError, raise_limit
 from t5serve.runtime.arrays import Floats, Integers
@@ -33,8 +35,8 @@ class Source:
 
 def read_sources(model: LoadedBundle, request: DecodeRequest, charge: Charge | None) -> tuple[list[Source], int]:
     """The sources, and the bytes that their edits will take."""
-    fields = {name: getattr(request, name) for name in ("text", "input_ids", "max_length", "truncate")}
-    as_encoded = EncodeRequest.model_construct(**fields)
+    shared = ("text", "input_ids", "attention_mask", "max_length", "truncate")
+    as_encoded = EncodeRequest.model_construct(**{name: getattr(request, name) for name in shared})
     inputs = model.reader.read(as_encoded, model.reader.prompt(as_encoded), charge)
 
     decoder = decoding_of(model).architecture
@@ -47,18 +49,29 @@ def read_sources(model: LoadedBundle, request: DecodeRequest, charge: Charge | N
     if request.edits:
         edits, edit_bytes = read_edits(model, request.edits, [len(tokens.ids) for tokens in inputs])
 
+    bias = model.bias_tables.get("encoder")
     sources = []
     for index, tokens in enumerate(inputs):
         text = EncoderInput(
             ids=tokens.ids,
-            num_keys=len(tokens.ids),
             head_mask=masks[index],
             bias_scale=bias_scale,
             bias_override=bias_override,
             edits=edits[index].edits,
         )
+        if tokens.mask is not None:
+            if not tokens.mask.any():
+                check_empty_mask(text, model.arch, index)
+            text = _visible_rows_only(apply_mask(text, tokens.mask, model.arch, bias, reads_pads=False))
+        elif request.input_ids is not None:
+            refuse_unmasked_pad(tokens.ids[-1], model.manifest.tokenization.pad_id, index)
         sources.append(Source(tokens, text, edits[index].work, decoder_masks[index], cross_masks[index]))
     return sources, edit_bytes
+
+
+def _visible_rows_only(text: EncoderInput) -> EncoderInput:
+    """Cross attention has no positions, so hiding a row of the encoding is the same as leaving it out."""
+    return replace(text, tap_rows=text.key_positions)
 
 
 class WantedSteps:

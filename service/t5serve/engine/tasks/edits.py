@@ -49,6 +49,8 @@ def read_edits(
     num_bytes = 0
     for place, stated in enumerate(asked):
         with _blaming(place):
+            if stated.site == "ffn":
+                model.check_ffn_is_true("edits")
             edit = _check_against_model(stated, model.arch)
             extremes = (min(stated.positions), max(stated.positions)) if stated.positions else (0, 0)
             for index in _edited_texts(stated, len(lengths)):

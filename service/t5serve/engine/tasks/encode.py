@@ -1,17 +1,19 @@
-"""Encode: one turn in the encoder, from which the outputs that the request wants are made."""
+"""Encode: one pass through the encoder, from which the requested outputs are made."""
 
 import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from t5serve.engine.cost import FEWER_TEXTS, LABEL_BYTES_PER_INPUT, Charge, Cost
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import FEWER_HEADS
+from t5serve.engine.outputs.plan import EncodePlan, InputText
 from t5serve.engine.outputs.table import choose_outputs, selects_heads
 from t5serve.engine.outputs.tensors import Tensors
-from t5serve.engine.outputs.wanted import Text, Wanted
 from t5serve.engine.requests import EncodeRequest
 from t5serve.engine.tasks.edits import NO_EDITS, TextEdits, read_edits
 from t5serve.engine.tasks.interventions import read_head_masks
+from t5serve.engine.tasks.pads import apply_mask, check_empty_mask
 from t5serve.engine.tasks.task import Task
 from t5serve.runtime.arrays import Activations
 from t5serve.runtime.encoder import EncoderInput
@@ -21,8 +23,8 @@ from t5serve_client.results import EncodeResult
 
 def plan_encode(model: LoadedBundle, request: EncodeRequest, charge: Charge | None) -> tuple[list["EncodeTask"], Cost]:
     """Tokenize and check a request. Nothing here runs the model."""
-    wanted = Wanted(model, request, choose_outputs(request))
-    inputs = model.reader.read(request, wanted.prompt, charge, offers_windows=True)
+    plan = EncodePlan(model, request, choose_outputs(request))
+    inputs = model.reader.read(request, plan.prompt, charge, offers_windows=True)
     head_masks = read_head_masks(request.head_mask, model.arch, len(inputs), "head_mask")
     tasks = []
     cost = Cost(dtype=request.dtype, remedies=[FEWER_TEXTS, FEWER_HEADS] if selects_heads(request) else [FEWER_TEXTS])
@@ -30,79 +32,128 @@ def plan_encode(model: LoadedBundle, request: EncodeRequest, charge: Charge | No
     if request.edits:
         edits, cost.working_bytes = read_edits(model, request.edits, [len(tokens.ids) for tokens in inputs])
     for index, tokens in enumerate(inputs):
-        num_keys = len(tokens.ids) if request.padding == "attended" else tokens.num_real
-        task = EncodeTask(wanted, Text(index, tokens, num_keys, head_masks[index]), edits[index])
+        key_mask = None if request.padding == "attended" else tokens.mask
+        task = EncodeTask(plan, InputText(index, tokens, key_mask, head_masks[index]), edits[index])
         tasks.append(task)
         cost.num_values += task.num_values
         cost.label_bytes += LABEL_BYTES_PER_INPUT + model.tokenizer.described_bytes(tokens)
+    if len(tasks) > 1:
+        find_repeats(tasks)
     if tasks[0].text.taps:
         cost.working_bytes += _tapped_bytes(model, tasks)
     return tasks, cost
 
 
+def find_repeats(tasks: Sequence["EncodeTask"]) -> None:
+    """Give one request's equal inputs the same `input_key`."""
+    keys: dict[Hashable, int] = {}
+    for task in tasks:
+        task.input_key = keys.setdefault(task.identity(), len(keys))
+
+
+def merge_repeats(tasks: Sequence[Task[Any]]) -> None:
+    """Of equal inputs, only the first is encoded. Requests share nothing, or one caller could time another's texts."""
+    originals: dict[int, EncodeTask] = {}
+    for task in tasks:
+        if isinstance(task, EncodeTask) and (original := originals.setdefault(task.input_key, task)) is not task:
+            original.add_repeat(task)
+
+
 def _tapped_bytes(model: LoadedBundle, tasks: list["EncodeTask"]) -> int:
     """The activations that the graph returns for a request, in as many of its batches as can run at once."""
     tuning = model.session.tuning
-    lengths = [len(task.text.ids) for task in tasks]
-    tokens_in_a_batch = max(tuning.max_batch_tokens, *lengths)
-    num_tokens = min(sum(lengths), tuning.num_bulk_batches * tokens_in_a_batch)
-    return 4 * num_tokens * sum(tap_width(tap, model.arch) for tap in tasks[0].text.taps)
+    tokens_in_a_batch = max(tuning.max_batch_tokens, *(len(task.text.ids) for task in tasks))
+    tokens_at_once = tuning.num_bulk_batches * tokens_in_a_batch
+    most_rows_per_token = max(task.num_tapped_rows / len(task.text.ids) for task in tasks)  # pads' rows are copies
+    num_rows = min(sum(task.num_tapped_rows for task in tasks), math.ceil(tokens_at_once * most_rows_per_token))
+    return 4 * num_rows * sum(tap_width(tap, model.arch) for tap in tasks[0].text.taps)
 
 
 class EncodeTask(Task[EncodeResult]):
-    def __init__(self, wanted: Wanted, text: Text, edits: TextEdits = NO_EDITS) -> None:
-        self._wanted = wanted
+    input_key = 0  # see `find_repeats`
+
+    def __init__(self, plan: EncodePlan, text: InputText, edits: TextEdits = NO_EDITS) -> None:
+        model = plan.model
+        self._plan = plan
         self._tokens = text.tokens
-        self._outputs = [output(wanted, text) for output in wanted.outputs]
+        self._outputs = [plan_output(plan, text) for plan_output in plan.outputs]
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self.tensors: dict[str, Any] = {}
+        self._tensors: dict[str, Any] = {}
+        self._repeats: list[EncodeTask] = []
         self.num_given = text.tokens.num_given
-        self.num_unknown = wanted.model.tokenizer.count_unknown(text.tokens.ids)
+        self.num_unknown = model.tokenizer.count_unknown(text.tokens.ids)
 
         taps: set[str] = set()
         mean_rows = None
-        # Pads that nothing attends to are left out, unless an edit counts them or an output reads them.
-        length = len(text.tokens.ids) if edits.edits else text.num_keys
+        reads_pads = False
         num_unseen_values = 0
         for output in self._outputs:
             self._shapes |= output.shapes
             taps.update(output.taps)
-            mean_rows = mean_rows or output.mean_rows
+            if output.mean_rows is not None:
+                mean_rows = output.mean_rows
+            reads_pads |= output.reads_pads
             num_unseen_values += output.num_unseen_values
-            if output.reads_pads:
-                length = len(text.tokens.ids)
         self.num_values = sum(map(math.prod, self._shapes.values()))
 
-        type_ids = text.tokens.type_ids
         encoder_input = EncoderInput(
-            ids=text.tokens.ids[:length],
-            num_keys=text.num_keys,
+            ids=text.tokens.ids,
             taps=taps,
             mean_rows=mean_rows,
-            token_type_ids=None if type_ids is None else type_ids[:length],
+            token_type_ids=text.tokens.type_ids,
             head_mask=text.head_mask,
-            bias_scale=wanted.bias_scale,
-            bias_override=wanted.bias_override,
+            bias_scale=plan.bias_scale,
+            bias_override=plan.bias_override,
             edits=edits.edits,
         )
-        work = wanted.model.work.encoder(length) + wanted.model.work.host(self.num_values + num_unseen_values)
-        super().__init__(text.index, encoder_input, text.tokens.num_real, work + edits.work)
+        if text.key_mask is not None:
+            if not text.key_mask.any():
+                check_empty_mask(encoder_input, model.arch, text.index)
+            encoder_input = apply_mask(encoder_input, text.key_mask, model.arch, plan.bias, reads_pads=reads_pads)
+        self.num_tapped_rows = len(encoder_input.ids if encoder_input.tap_rows is None else encoder_input.tap_rows)
+
+        work = model.work.encoder(len(encoder_input.ids)) + model.work.host(self.num_values + num_unseen_values)
+        num_real = text.tokens.num_real
+        super().__init__(text.index, encoder_input, num_real, work + edits.work)
+        self.num_pads = len(text.tokens.ids) - num_real
+
+    def identity(self) -> Hashable:
+        """Two tasks of one request have the same tensors if this is equal."""
+        tokens = self._tokens
+        arrays = [tokens.ids, tokens.type_ids, tokens.mask, self.text.head_mask]
+        spans = None
+        if self._plan.spans is not None:
+            arrays.append(tokens.offsets)
+            spans = tuple(map(tuple, self._plan.spans[self.index]))
+        edits = tuple(map(id, self.text.edits))
+        return (spans, edits, *(None if array is None else array.tobytes() for array in arrays))
+
+    def add_repeat(self, repeat: "EncodeTask") -> None:
+        """The repeat takes no turn of its own. It gets a copy of this task's tensors."""
+        self._repeats.append(repeat)
+        self.add_work(self._plan.model.work.host(self.num_values // 4))  # copying a value is quicker than making one
+        self.num_tokens += repeat.num_tokens
+        self.num_pads += repeat.num_pads
+        repeat.num_tokens = repeat.num_pads = 0
+        repeat.turn = None
 
     def after_encoder(self, activations: Activations) -> None:
-        tensors = Tensors(self._shapes, self._wanted.request.dtype, self.index)
+        tensors = Tensors(self._shapes, self._plan.request.dtype, self.index)
         for output in self._outputs:
             output.make(activations, tensors)
-        self.tensors = tensors.arrays
+        for repeat in self._repeats:
+            repeat.finish({name: array.copy() for name, array in tensors.arrays.items()})
+        self.finish(tensors.arrays)
+
+    def finish(self, tensors: dict[str, Any]) -> None:
+        self._tensors = tensors
         self.turn = None
 
     def result(self) -> EncodeResult:
         tokens = self._tokens
-        attention_mask = None
-        if tokens.has_mask:
-            attention_mask = [1] * tokens.num_real + [0] * (len(tokens.ids) - tokens.num_real)
         return EncodeResult(
-            **vars(self._wanted.model.tokenizer.describe(tokens)),
+            **vars(self._plan.model.tokenizer.describe(tokens)),
             truncated=tokens.cut_off is not None,
-            attention_mask=attention_mask,
-            **self.tensors,
+            attention_mask=None if tokens.mask is None else tokens.mask.astype(int).tolist(),
+            **self._tensors,
         )

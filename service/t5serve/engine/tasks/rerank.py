@@ -71,7 +71,7 @@ class CrossEncoderTask(Task[RerankResult]):
     def __init__(self, model: LoadedBundle, pair: Pair, positions: Integers, best: BestScore) -> None:
         assert pair.type_ids is not None
         ids, type_ids = pair.ids[positions], pair.type_ids[positions]
-        text = EncoderInput(ids, len(ids), taps=(), mean_rows=slice(0, 1), token_type_ids=type_ids)
+        text = EncoderInput(ids, taps=(), mean_rows=slice(0, 1), token_type_ids=type_ids)
         super().__init__(best.index, text, len(ids), model.work.encoder(len(ids)))
         self._pooler = model.pooler
         self._best = best
@@ -88,7 +88,7 @@ class MonoT5Task(SequenceTask[RerankResult]):
     """The score is the first label's share of the two labels' probability, in the decoder's first step."""
 
     def __init__(self, model: LoadedBundle, ids: Integers, labels: Integers, best: BestScore) -> None:
-        super().__init__(model, best.index, EncoderInput(ids, len(ids)), 1, StepOptions(only_differences=True))
+        super().__init__(model, best.index, EncoderInput(ids), 1, StepOptions(only_differences=True))
         self._labels = labels
         self._best = best
 

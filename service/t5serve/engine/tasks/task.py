@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from t5serve.runtime.arrays import Activations
@@ -24,8 +24,10 @@ class Turn:
 
 class Task(ABC, Generic[Result]):
     held_bytes = 0  # what it holds from its first turn to its last
+    num_values = 0  # in its result's tensors
     num_given = 0  # the tokens of its input: not a prompt's, nor those that are repeated or predicted
     num_unknown = 0  # the <unk> tokens among those
+    num_pads = 0  # the log and the metrics count these beside `num_tokens`
     gives_result = True  # of the tasks of one input's windows, only the first does
 
     def __init__(self, index: int, text: EncoderInput, num_tokens: int, work: float) -> None:
@@ -37,6 +39,12 @@ class Task(ABC, Generic[Result]):
         scale = None if text.bias_scale is None else text.bias_scale.tobytes()
         group = (scale, id(text.bias_override))
         self.turn: Turn | None = Turn(group, len(text.ids), work)  # None once the task is finished
+
+    def add_work(self, work: float) -> None:
+        """Make the next turn that much larger."""
+        assert self.turn is not None
+        self.work += work
+        self.turn = replace(self.turn, work=self.turn.work + work)
 
     @abstractmethod
     def after_encoder(self, activations: Activations) -> None:

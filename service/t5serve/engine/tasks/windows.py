@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from t5serve.engine.cost import ARRAY_BYTES_PER_TOKEN, FEWER_TEXTS, LABEL_BYTES_PER_INPUT, Charge, Cost
 from t5serve.engine.loaded import LoadedBundle
+from t5serve.engine.outputs.plan import EncodePlan, InputText
 from t5serve.engine.outputs.pooling import normalize
 from t5serve.engine.outputs.tensors import Tensors
 from t5serve.engine.outputs.vectors import embedding
-from t5serve.engine.outputs.wanted import Text, Wanted
 from t5serve.engine.requests import EncodeRequest, as_list
-from t5serve.engine.tasks.encode import EncodeTask
+from t5serve.engine.tasks.encode import EncodeTask, find_repeats
 from t5serve.engine.tasks.interventions import read_head_masks
 from t5serve.engine.text.tokenizer import Tokens
 from t5serve.engine.text.windows import Window, WindowCutter, options_against_windows
 from t5serve.errors import RequestError
-from t5serve.runtime.arrays import Activations, Floats
+from t5serve.runtime.arrays import Floats
 from t5serve_client.errors import Remedy
 from t5serve_client.results import EncodeResult
 
@@ -29,24 +30,23 @@ def plan_windows(model: LoadedBundle, request: EncodeRequest, charge: Charge | N
         raise RequestError("invalid_value", cause, "leave out one of them", param=others[0])
     # Each window is pooled as a text would be. Its vector is normalized and narrowed only after the mean is taken.
     as_texts = request.model_copy(update={"normalize": False, "dtype": "float32"})
-    wanted = Wanted(model, as_texts, [embedding])
+    plan = EncodePlan(model, as_texts, [embedding])
     head_masks = read_head_masks(request.head_mask, model.arch, len(as_list(request.text or "")), "head_mask")
     cutter = WindowCutter(request.overlap or 0, model.limits, "text")
 
     tasks = []
     cost = Cost(dtype=request.dtype, remedies=[FEWER_TEXTS, Remedy("raise {}", "window")])
-    for index, (tokens, windows) in enumerate(model.reader.read_windows(request, wanted.prompt, cutter)):
+    for index, (tokens, windows) in enumerate(model.reader.read_windows(request, plan.prompt, cutter)):
         whole = WindowedText(model, request, index, tokens, windows)
         if charge is not None:
             charge((len(tokens.ids) + int(whole.lengths.sum())) * ARRAY_BYTES_PER_TOKEN)
-        for place, window in enumerate(windows):
+        for window_index, window in enumerate(windows):
             ids = tokens.ids[window.positions]
-            tasks.append(
-                WindowTask(wanted, Text(index, Tokens(ids, len(ids)), len(ids), head_masks[index]), whole, place)
-            )
+            tasks.append(WindowTask(plan, InputText(index, Tokens(ids), None, head_masks[index]), whole, window_index))
         cost.num_values += sum(map(math.prod, whole.shapes.values()))
         cost.label_bytes += len(windows) * LABEL_BYTES_PER_INPUT + model.tokenizer.described_bytes(tokens)
         cost.working_bytes += 4 * math.prod(whole.shapes["window_embeddings"])
+    find_repeats(tasks)
     return tasks, cost
 
 
@@ -66,9 +66,9 @@ class WindowedText:
         self._vectors = np.zeros((len(windows), width), np.float32)
         self._tensors = Tensors(self.shapes, request.dtype, index)
 
-    def add(self, place: int, vector: Floats) -> None:
-        self._vectors[place] = vector
-        self._write("window_embeddings", vector, at=place)
+    def add(self, window_index: int, vector: Floats) -> None:
+        self._vectors[window_index] = vector
+        self._write("window_embeddings", vector, at=window_index)
 
     def result(self) -> EncodeResult:
         """This cannot fail: a mean is no larger than the vectors, and those have been checked."""
@@ -91,17 +91,17 @@ def _characters_of(window: Window, tokens: Tokens) -> list[int]:
 class WindowTask(EncodeTask):
     """The first window stands for its text: it gives the result, and counts the unknown tokens."""
 
-    def __init__(self, wanted: Wanted, window: Text, whole: WindowedText, place: int) -> None:
-        super().__init__(wanted, window)
+    def __init__(self, plan: EncodePlan, window: InputText, whole: WindowedText, window_index: int) -> None:
+        super().__init__(plan, window)
         self._whole = whole
-        self._place = place
-        self.gives_result = place == 0
-        self.num_given = whole.tokens.num_given if place == 0 else 0
-        self.num_unknown = wanted.model.tokenizer.count_unknown(whole.tokens.ids) if place == 0 else 0
+        self._window_index = window_index
+        self.gives_result = window_index == 0
+        self.num_given = whole.tokens.num_given if window_index == 0 else 0
+        self.num_unknown = plan.model.tokenizer.count_unknown(whole.tokens.ids) if window_index == 0 else 0
 
-    def after_encoder(self, activations: Activations) -> None:
-        super().after_encoder(activations)
-        self._whole.add(self._place, self.tensors.pop("embedding"))
+    def finish(self, tensors: dict[str, Any]) -> None:
+        self._whole.add(self._window_index, tensors["embedding"])
+        self.turn = None
 
     def result(self) -> EncodeResult:
         return self._whole.result()

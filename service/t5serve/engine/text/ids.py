@@ -10,7 +10,7 @@ from t5serve.engine.limits import Limits
 from t5serve.engine.requests import EncodeRequest, as_id_lists
 from t5serve.engine.text.tokenizer import Tokens
 from t5serve.errors import RequestError
-from t5serve.runtime.arrays import Integers
+from t5serve.runtime.arrays import Integers, Mask
 from t5serve_client.errors import Remedy, brief
 
 
@@ -29,15 +29,12 @@ def read_ids(request: EncodeRequest, arch: Architecture, pad_id: int, limits: Li
     masks = _beside(id_lists, request.attention_mask, "attention_mask")
 
     for index, (ids, segments, mask) in enumerate(zip(id_lists, segment_lists, masks, strict=True)):
-        if mask is None and request.padding in ("masked", "zeroed") and ids[-1] == pad_id:
-            cause = f"ends in the pad id {pad_id}. Ids are used as given, so its pads would be attended to."
-            remedies = (Remedy("add the tokenizer's {}", "attention_mask"), "send the ids without pads")
-            raise RequestError("invalid_value", cause, *remedies, param="attention_mask", index=index)
+        if mask is None and request.padding in ("masked", "zeroed"):
+            refuse_unmasked_pad(ids[-1], pad_id, index)
         yield Tokens(
             ids=within_table(ids, arch.vocab_size, "input_ids", index),
-            num_real=len(ids) if mask is None else _count_ones(mask, index),
             type_ids=None if segments is None else within_table(segments, arch.num_segments, "token_type_ids", index),
-            has_mask=mask is not None,
+            mask=None if mask is None else _read_mask(mask, index),
         )
 
 
@@ -55,12 +52,18 @@ def _beside(id_lists: list[list[int]], values: list[Any] | None, param: str) -> 
     return lists
 
 
-def _count_ones(mask: list[int], index: int) -> int:
-    num_ones = mask.count(1)
-    if num_ones == 0 or mask != [1] * num_ones + [0] * (len(mask) - num_ones):
-        cause = f"has the attention_mask {brief(mask)}, which is not one or more ones and then only zeros."
-        raise RequestError("invalid_value", cause, "pad on the right", param="attention_mask", index=index)
-    return num_ones
+def refuse_unmasked_pad(last_id: int, pad_id: int, index: int) -> None:
+    if last_id == pad_id:
+        cause = f"ends in the pad id {pad_id}. Ids are used as given, so its pads would be attended to."
+        remedies = (Remedy("add the tokenizer's {}", "attention_mask"), "send the ids without pads")
+        raise RequestError("invalid_value", cause, *remedies, param="attention_mask", index=index)
+
+
+def _read_mask(values: list[int], index: int) -> Mask:
+    if not {0, 1}.issuperset(values):
+        cause = f"has the attention_mask {brief(values)}, which may hold only ones and zeros."
+        raise RequestError("invalid_value", cause, param="attention_mask", index=index)
+    return np.array(values, bool)
 
 
 def within_table(ids: list[int], table_size: int, param: str, index: int) -> Integers:

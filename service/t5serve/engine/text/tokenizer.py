@@ -9,7 +9,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from t5serve.bundle.folder import TARGET_TOKENIZER, TOKENIZER, Bundle
-from t5serve.runtime.arrays import Integers
+from t5serve.runtime.arrays import Integers, Mask
 from t5serve_client.results import TokenizeResult
 
 # Texts are tokenized in groups of up to this many characters, so that a refusal, or a caller that leaves, stops the
@@ -23,15 +23,23 @@ QUERY_CHARACTERS = 512
 @dataclass(frozen=True)
 class Tokens:
     ids: Integers  # [n]
-    num_real: int  # the rest are pads
     offsets: Integers | None = None  # [n, 2], in code points; None if the caller sent ids
     type_ids: Integers | None = None  # [n], each token's segment
     cut_off: tuple[int, int] | None = None  # the characters of the tokens that truncation dropped
-    has_mask: bool = False  # the request has pads, or may have, so its result says where they are
+    mask: Mask | None = None  # [n], False on pads; None if the request has neither pad_to nor attention_mask
+
+    @property
+    def real_rows(self) -> Integers:
+        """The positions that are not pads."""
+        return np.arange(len(self.ids)) if self.mask is None else np.flatnonzero(self.mask)
+
+    @property
+    def num_real(self) -> int:
+        return len(self.real_rows)
 
     @property
     def num_given(self) -> int:
-        """Those that stand for the caller's own characters or ids."""
+        """The number of tokens that stand for the caller's own characters or ids."""
         return self.num_real if self.offsets is None else int(np.count_nonzero(self.offsets[:, 1]))
 
 
@@ -75,7 +83,7 @@ class Tokenizer:
         return ids
 
     def whole(self, encoding: tokenizers.Encoding, ids: Integers, prompt: str = "") -> Tokens:
-        return Tokens(ids, len(ids), _within_text(encoding.offsets[: len(ids)], prompt))
+        return Tokens(ids, _within_text(encoding.offsets[: len(ids)], prompt))
 
     def cut(self, encoding: tokenizers.Encoding, ids: Integers, max_length: int, prompt: str = "") -> Tokens | None:
         """Drops tokens of the text, never those that the tokenizer put around it. None if that is not enough."""
@@ -91,12 +99,13 @@ class Tokenizer:
             return _within_text([encoding.token_to_chars(place) or (0, 0) for place in places.tolist()], prompt)
 
         first_dropped, last_dropped = offsets(dropped[[0, -1]]).tolist()
-        return Tokens(ids[kept], len(kept), offsets(kept), cut_off=(first_dropped[0], last_dropped[1]))
+        return Tokens(ids[kept], offsets(kept), cut_off=(first_dropped[0], last_dropped[1]))
 
     def pad(self, tokens: Tokens, length: int) -> Tokens:
         num_pads = length - len(tokens.ids)
         ids = np.pad(tokens.ids, (0, num_pads), constant_values=self._settings.pad_id)
-        padded = replace(tokens, ids=ids, has_mask=True)
+        mask = np.ones(len(tokens.ids), bool) if tokens.mask is None else tokens.mask
+        padded = replace(tokens, ids=ids, mask=np.pad(mask, (0, num_pads)))
         if tokens.offsets is not None:
             padded = replace(padded, offsets=np.pad(tokens.offsets, ((0, num_pads), (0, 0))))
         if tokens.type_ids is not None:
@@ -145,7 +154,7 @@ class Tokenizer:
 
     def described_bytes(self, tokens: Tokens) -> int:
         """A close upper bound on the size of `describe(tokens)` as text, with an attention mask."""
-        per_token = len("1,") if tokens.has_mask else 0
+        per_token = 0 if tokens.mask is None else len("1,")
         if tokens.offsets is not None:
             per_token += len("[,],") + 2 * len(str(tokens.offsets.max()))
         return int(self._label_bytes[tokens.ids].sum()) + per_token * len(tokens.ids)

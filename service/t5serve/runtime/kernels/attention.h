@@ -35,6 +35,8 @@ struct Attention {
     const Index* first_positions;  // [texts]: where a text's first query stands among its keys
     const Index* num_keys;         // [texts]
     const Index* key_rows;         // [texts, max_keys]
+    const Index* key_positions;    // [texts or 1, max_keys], ascending. A mask leaves gaps.
+    Index positions_stride;        // 0 if the texts share them
     const Index* num_read;         // [texts]: the outputs of a text's later queries are never read
     Index max_keys;
 
@@ -50,6 +52,8 @@ struct Attention {
     float* output(Index row, Index head) const { return outputs + (row * num_heads + head) * d_kv; }
 
     Index key_offset(Index text, Index key, Index head) const { return offset(key_rows[text * max_keys + key], head); }
+
+    Index key_position(Index text, Index key) const { return key_positions[text * positions_stride + key]; }
 
     // Rows lie too far apart for the CPU to foresee which comes next.
     INLINE void prefetch(const float* rows, Index text, Index key, Index head, Index count) const {
@@ -91,13 +95,15 @@ struct QueryTile {
     PerQuery top_score;
 };
 
+// The keys among kKeysPerBlock neighbouring positions.
 struct KeyBlock {
     Index num_keys;
-    float* keys;  // [keys, d_kv]
+    Index* positions;  // [keys], counted from the first
+    float* keys;       // [keys, d_kv]
     float* values;
 };
 
-// The bias is the same along each diagonal, so query q's bias for key k is `diagonals[q - k]`.
+// The bias is the same along each diagonal, so query q's bias for the key at position p is `diagonals[q - p]`.
 inline void attend_to_block(QueryTile& tile, const KeyBlock block, const float* diagonals, const Index d_kv) {
     PerQuery* const queries = tile.queries;
     PerQuery* const context = tile.context;
@@ -106,7 +112,7 @@ inline void attend_to_block(QueryTile& tile, const KeyBlock block, const float* 
     PerQuery scores[kKeysPerBlock];
     PerQuery top_score = tile.top_score;
     multiply(
-        0, block.num_keys, d_kv, [&](Index k, Index v) { return load(diagonals + v * kLanes - k); },
+        0, block.num_keys, d_kv, [&](Index k, Index v) { return load(diagonals + v * kLanes - block.positions[k]); },
         [&](Index k, Index d) { return block.keys[k * d_kv + d]; }, [&](Index d, Index v) { return queries[d][v]; },
         [&](Index k, Index v, Floats score) {
             scores[k][v] = score;
@@ -136,6 +142,22 @@ inline void attend_to_block(QueryTile& tile, const KeyBlock block, const float* 
         [&](Index d, Index v, Floats sum) { context[d][v] = context[d][v] * shrink[v] + sum; });
 }
 
+// Fills the block with the keys and values from `first_key` on.
+INLINE void read_keys(const Attention& attention, const AttentionTask& task, Index first_key, KeyBlock& block) {
+    const Index d_kv = attention.d_kv;
+    block.num_keys = 0;
+    for (Index key = first_key; key < attention.num_keys[task.text]; key++) {
+        const Index position = attention.key_position(task.text, key) - attention.key_position(task.text, first_key);
+        if (position >= kKeysPerBlock) return;
+        attention.prefetch(attention.keys, task.text, key + kKeysAhead, task.head, d_kv);
+        attention.prefetch(attention.values, task.text, key + kKeysAhead, task.head, d_kv);
+        const Index offset = attention.key_offset(task.text, key, task.head);
+        std::memcpy(block.keys + block.num_keys * d_kv, attention.keys + offset, d_kv * sizeof(float));
+        std::memcpy(block.values + block.num_keys * d_kv, attention.values + offset, d_kv * sizeof(float));
+        block.positions[block.num_keys++] = position;
+    }
+}
+
 inline void attend_with_many_queries(const Attention attention, const AttentionTask task) {
     const Index d_kv = attention.d_kv;
     const Index num_tiles = divide_up(task.num_queries, kTileColumns);
@@ -159,20 +181,15 @@ inline void attend_with_many_queries(const Attention attention, const AttentionT
         for (Index d = 0; d < d_kv; d++) transposed[d].set(q % kTileColumns, query[d] * query_scale);
     }
 
-    KeyBlock block{0, block_memory.data(), block_memory.data() + kKeysPerBlock * d_kv};
+    Index positions[kKeysPerBlock];
+    KeyBlock block{0, positions, block_memory.data(), block_memory.data() + kKeysPerBlock * d_kv};
     float diagonal_memory[kKeysPerBlock + kQueriesPerTask];
     float* const diagonals = diagonal_memory + kKeysPerBlock;
-    for (Index first_key = 0; first_key < attention.num_keys[task.text]; first_key += kKeysPerBlock) {
-        block.num_keys = std::min(kKeysPerBlock, attention.num_keys[task.text] - first_key);
-        for (Index k = 0; k < block.num_keys; k++) {
-            attention.prefetch(attention.keys, task.text, first_key + k + kKeysAhead, task.head, d_kv);
-            attention.prefetch(attention.values, task.text, first_key + k + kKeysAhead, task.head, d_kv);
-            const Index offset = attention.key_offset(task.text, first_key + k, task.head);
-            std::memcpy(block.keys + k * d_kv, attention.keys + offset, d_kv * sizeof(float));
-            std::memcpy(block.values + k * d_kv, attention.values + offset, d_kv * sizeof(float));
-        }
-        for (Index diagonal = 1 - block.num_keys; diagonal < num_tiles * kTileColumns; diagonal++) {
-            diagonals[diagonal] = attention.bias(task.head, first_key - first_position - diagonal);
+    for (Index first_key = 0; first_key < attention.num_keys[task.text]; first_key += block.num_keys) {
+        read_keys(attention, task, first_key, block);
+        const Index relative_position = attention.key_position(task.text, first_key) - first_position;
+        for (Index diagonal = -positions[block.num_keys - 1]; diagonal < num_tiles * kTileColumns; diagonal++) {
+            diagonals[diagonal] = attention.bias(task.head, relative_position - diagonal);
         }
         for (Index index = 0; index < num_tiles; index++) {
             attend_to_block(tiles[index], block, diagonals + index * kTileColumns, d_kv);
@@ -224,7 +241,7 @@ inline void attend_with_lone_query(const Attention attention, const AttentionTas
             for (Index d = 0; d < d_kv; d += kLanes) {
                 products += load_up_to(query + d, d_kv - d) * load_up_to(key + d, d_kv - d);
             }
-            const float bias = attention.bias(task.head + h, k - position);
+            const float bias = attention.bias(task.head + h, attention.key_position(task.text, k) - position);
             scores[h * padded_keys + k] = sum_lanes(products) * attention.scale * kLog2E + bias;
         }
     }

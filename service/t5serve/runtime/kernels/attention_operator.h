@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "attention.h"
@@ -14,14 +15,14 @@ namespace t5serve {
 class AttentionOperator {
    public:
     static constexpr const char* kName = "RelativeAttention";
-    // Inputs 10 to 16 lay out the padded batch, which only the stock body needs.
+    // Inputs 11 to 16 lay out the padded batch, which only the stock body needs.
     static constexpr ort::ElementType kInputTypes[] = {kFloat, kFloat,     kFloat,     kInt64, kInt64, kInt64, kInt64,
-                                                       kFloat, kInt64,     kFloat,     kInt64, kInt64, kInt64, kInt64,
+                                                       kInt64, kFloat,     kInt64,     kFloat, kInt64, kInt64, kInt64,
                                                        kInt64, ort::kBool, ort::kBool, kInt64, kInt64};
     static constexpr std::size_t kMostOutputs = 1;
     static constexpr std::array<int, 0> kInPlace{};
 
-    static bool is_required(std::size_t input) { return input == 0 || (3 <= input && input < 10); }
+    static bool is_required(std::size_t input) { return input == 0 || (3 <= input && input < 11); }
 
     explicit AttentionOperator(const ort::KernelInfo* info)
         : layer_(integer_attribute(info, "layer")), scale_(float_attribute(info, "scale")) {}
@@ -43,6 +44,7 @@ class AttentionOperator {
         attention.keys = is_merged ? attention.queries + width : keys.data<float>({num_rows, width});
         attention.values = is_merged ? attention.queries + 2 * width : values.data<float>({num_rows, width});
         read_texts(context, attention, num_tokens, num_rows);
+        read_key_positions(context, attention);
         read_heads(context, attention);
         require(width > 0 && width % attention.num_heads == 0, "the width is not a multiple of the heads");
         attention.d_kv = width / attention.num_heads;
@@ -73,6 +75,19 @@ class AttentionOperator {
         require_within(attention.key_rows, num_texts * attention.max_keys, 0, num_rows - 1, "key_rows is out of range");
     }
 
+    static void read_key_positions(ort::KernelContext* context, Attention& attention) {
+        const Input input(context, 7, "key_positions");
+        const bool is_shared = input.size(0) == 1;
+        attention.key_positions = input.data<Index>({is_shared ? 1 : attention.num_texts, 1, attention.max_keys});
+        attention.positions_stride = is_shared ? 0 : attention.max_keys;
+        for (Index text = 0; text < attention.num_texts; text++) {
+            const Index* first = attention.key_positions + text * attention.positions_stride;
+            const Index* end = first + attention.num_keys[text];
+            const bool is_ascending = std::adjacent_find(first, end, std::greater_equal<>()) == end;
+            require(is_ascending && 0 <= *first && end[-1] <= INT32_MAX, "key_positions is out of range");
+        }
+    }
+
     // For each text, its queries up to the last one that is read. Only the last layer is told which rows those are.
     static std::vector<Index> count_read_queries(ort::KernelContext* context, const Attention& attention,
                                                  Index num_tokens) {
@@ -92,8 +107,8 @@ class AttentionOperator {
     }
 
     void read_heads(ort::KernelContext* context, Attention& attention) const {
-        const Input tables(context, 7, "bias_tables");
-        const Input lookup(context, 8, "bucket_lookup");
+        const Input tables(context, 8, "bias_tables");
+        const Input lookup(context, 9, "bucket_lookup");
         const Index num_layers = tables.size(0);
         const Index num_heads = tables.size(1);
         require(0 <= layer_ && layer_ < num_layers && num_heads > 0, "bias_tables lacks this layer");
@@ -107,7 +122,7 @@ class AttentionOperator {
 
         const auto* all_tables = tables.data<float>({num_layers, num_heads, kAnySize});
         const auto* all_masks =
-            Input(context, 9, "head_mask").data<float>({num_layers, attention.num_texts, num_heads});
+            Input(context, 10, "head_mask").data<float>({num_layers, attention.num_texts, num_heads});
         attention.bias_table = all_tables + layer_ * num_heads * attention.num_buckets;
         attention.head_mask = all_masks + layer_ * attention.num_texts * num_heads;
     }

@@ -31,9 +31,11 @@ struct Linear {
     Index num_columns;
     const float* inputs;  // [rows, depth]
     const Weight* panels;
-    const float* bias;      // [columns], or null
-    const float* gate;      // [rows, columns], or null
-    const float* residual;  // [rows, columns], or null
+    const float* scales;     // in int8: [panels, parts, 16]
+    const float* smoothing;  // in int8: [parts * 256]
+    const float* bias;       // [columns], or null
+    const float* gate;       // [rows, columns], or null
+    const float* residual;   // [rows, columns], or null
     Activation activation;
     float* outputs;             // [rows, columns]
     const Index* read_columns;  // if there are any, no other column is needed
@@ -47,8 +49,8 @@ struct Block {
     Index num_columns;
 };
 
-// By row, tile of columns and vector. A spare tile keeps the rows from competing for the same places in the cache.
-using BlockSums = Floats[kBlockRows][kBlockColumns / kTileColumns + 1][kTileVectors];
+// By row and vector. A spare tile keeps the rows from competing for the same places in the cache.
+using BlockSums = Floats[kBlockRows][kBlockColumns / kLanes + kTileVectors];
 
 // Where vector v of a tile lies, in an array that has `panel_size` entries for a panel and `step` for a column.
 INLINE Index vector_offset(Index v, Index panel_size, Index step = 1) {
@@ -127,9 +129,26 @@ void accumulate(const Linear<Weight>& layer, const Block& block, BlockSums& sums
             const auto weights = [&](Index k, Index v) {
                 return widen(slice + vector_offset(v, panel_size) + k * kStep * kPanelWidth);
             };
-            const auto finish = [&](Index row, Index v, Floats sum) { sums[row][tile][v] += sum; };
+            const auto finish = [&](Index row, Index v, Floats sum) { sums[row][tile * kTileVectors + v] += sum; };
             multiply_slice(next, panel_size, block.num_rows, depth / kStep, start, input, weights, finish);
         }
+    }
+}
+
+// Takes some columns of one row from their sums to their outputs. All rows share this one copy, and so round alike.
+template <class Weight>
+__attribute__((noinline)) void finish_row(const Linear<Weight>& shared, Index row, Index first_column,
+                                          Index num_columns, const Floats* sums) {
+    const Linear<Weight> layer = shared;  // a copy, which no store can change
+    const Index start = row * layer.num_columns + first_column;
+    for (Index column = 0; column < num_columns; column += kLanes) {
+        const Index count = num_columns - column;
+        Floats result = sums[column / kLanes];
+        if (layer.bias) result += load_up_to(layer.bias + first_column + column, count);
+        result = activate(layer.activation, result);
+        if (layer.gate) result *= load_up_to(layer.gate + start + column, count);
+        if (layer.residual) result += load_up_to(layer.residual + start + column, count);
+        store_up_to(layer.outputs + start + column, result, count);
     }
 }
 
@@ -137,21 +156,12 @@ template <class Layer>
 void compute_block(const Layer layer, const Block block) {
     BlockSums sums;
     for (Index row = 0; row < block.num_rows; row++) {
-        std::memset(sums[row], 0, divide_up(block.num_columns, kTileColumns) * sizeof sums[row][0]);
+        std::memset(sums[row], 0, divide_up(block.num_columns, kTileColumns) * kTileColumns * sizeof(float));
     }
     accumulate(layer, block, sums);
 
     for (Index row = 0; row < block.num_rows; row++) {
-        const Index row_start = (block.first_row + row) * layer.num_columns + block.first_column;
-        for (Index column = 0; column < block.num_columns; column += kLanes) {
-            const Index count = block.num_columns - column;
-            Floats result = sums[row][column / kTileColumns][column % kTileColumns / kLanes];
-            if (layer.bias) result += load_up_to(layer.bias + block.first_column + column, count);
-            result = activate(layer.activation, result);
-            if (layer.gate) result *= load_up_to(layer.gate + row_start + column, count);
-            if (layer.residual) result += load_up_to(layer.residual + row_start + column, count);
-            store_up_to(layer.outputs + row_start + column, result, count);
-        }
+        finish_row(layer, block.first_row + row, block.first_column, block.num_columns, sums[row]);
     }
 }
 
@@ -187,5 +197,26 @@ void multiply_blocks(const Layer& layer, const Threads& threads) {
         compute_block(layer, {row, num_rows, column, std::min(width, layer.num_columns - column)});
     });
 }
+
+template <class Weight>
+void run(const Linear<Weight>& layer, const Threads& threads) {
+    multiply_blocks(layer, threads);
+}
+
+// Whether a layer with such weights rounds its inputs before it multiplies them.
+template <class Weight>
+constexpr bool kRoundsInputs = kDepthsPerStep<Weight> > 1;
+
+#ifdef __AVX512BF16__
+// What rounding takes from one row of inputs.
+inline void find_rounding_error(const Linear<PairedBFloat16>& layer, const float* inputs, float* errors) {
+    for (Index k = 0; k < layer.depth; k += kLanes) {
+        const Floats x = load_up_to(inputs + k, layer.depth - k);
+        BFloat16 rounded[kLanes];
+        store(rounded, inputs_for(layer.panels, x));
+        store_up_to(errors + k, x - widen(rounded), layer.depth - k);
+    }
+}
+#endif
 
 }  // namespace t5serve

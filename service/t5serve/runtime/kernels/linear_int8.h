@@ -5,18 +5,16 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include "linear.h"
 #include "rounding.h"
+#include "scratch.h"
 
 namespace t5serve {
 
 constexpr Index kRoundedRowsPerTask = 32;
-constexpr std::size_t kMostKeptParts = 1 << 16;  // enough for a full batch of the widest T5
 
 struct Int8Linear : Linear<std::int8_t> {
-    const float* scales;     // [panels, parts, 16]
     const Rounded* rounded;  // [parts, rows]
 };
 
@@ -45,32 +43,41 @@ inline void accumulate(const Int8Linear& layer, const Block& block, BlockSums& s
             };
             const auto finish = [&](Index row, Index v, Integers sum) {
                 const Floats scale = load(scales + vector_offset(v, num_parts * kPanelWidth)) * rows[row].scale;
-                sums[row][tile][v] += __builtin_convertvector(sum, Floats) * scale;
+                sums[row][tile * kTileVectors + v] += __builtin_convertvector(sum, Floats) * scale;
             };
             multiply_slice(next, panel_size, block.num_rows, num_steps, start, input, weights, finish);
         }
     }
 }
 
-inline void run_in_int8(const Linear<std::int8_t>& layer, const float* scales, const float* smoothing,
-                        const Threads& threads) {
+inline void run(const Linear<std::int8_t>& layer, const Threads& threads) {
     const Index num_parts = divide_up(layer.depth, kScaleDepth);
-    // The room is kept for the next layer, since fresh pages cost more than the rounding does.
-    thread_local std::vector<Rounded> room;
-    room.resize(std::max<std::size_t>(room.size(), num_parts * layer.num_rows));
-    Rounded* const rounded = room.data();
+    thread_local Scratch<Rounded> room;
+    Rounded* const rounded = room.reserve(num_parts * layer.num_rows);
     threads.for_each(divide_up(layer.num_rows, kRoundedRowsPerTask), [&](Index task) {
         const Index end = std::min(layer.num_rows, (task + 1) * kRoundedRowsPerTask);
         for (Index row = task * kRoundedRowsPerTask; row < end; row++) {
             for (Index part = 0; part < num_parts; part++) {
                 const Index first_k = part * kScaleDepth;
                 const float* inputs = layer.inputs + row * layer.depth + first_k;
-                round_up_to(inputs, smoothing + first_k, layer.depth - first_k, rounded[part * layer.num_rows + row]);
+                round_up_to(inputs, layer.smoothing + first_k, layer.depth - first_k,
+                            rounded[part * layer.num_rows + row]);
             }
         }
     });
-    multiply_blocks(Int8Linear{layer, scales, rounded}, threads);
-    if (room.size() > kMostKeptParts) room = std::vector<Rounded>();
+    multiply_blocks(Int8Linear{layer, rounded}, threads);
+    room.release_if_large();
+}
+
+// What rounding takes from one row of inputs.
+inline void find_rounding_error(const Linear<std::int8_t>& layer, const float* inputs, float* errors) {
+    for (Index k = 0; k < layer.depth; k += kScaleDepth) {
+        const Index count = std::min(kScaleDepth, layer.depth - k);
+        float part[kScaleDepth]{};
+        std::copy_n(inputs + k, count, part);
+        replace_by_rounding_error(part, layer.smoothing + k);
+        std::copy_n(part, count, errors + k);
+    }
 }
 
 }  // namespace t5serve

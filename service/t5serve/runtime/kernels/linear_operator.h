@@ -3,10 +3,12 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "custom_op.h"
 #include "linear.h"
 #include "linear_int8.h"
+#include "linear_pads.h"
 #include "norm.h"
 
 namespace t5serve {
@@ -14,8 +16,8 @@ namespace t5serve {
 class LinearOperator {
    public:
     static constexpr const char* kName = "Linear";
-    static constexpr ort::ElementType kInputTypes[] = {kFloat, ort::kAnyType, kFloat, kFloat, kFloat,
-                                                       kFloat, kFloat,        kFloat, kInt64, kInt64};
+    static constexpr ort::ElementType kInputTypes[] = {kFloat, ort::kAnyType, kFloat, kFloat, kFloat, kFloat,
+                                                       kFloat, kFloat,        kInt64, kInt64, kInt64};
     static constexpr std::size_t kMostOutputs = 2;  // the result, and its norm
     static constexpr std::array<int, 0> kInPlace{};
 
@@ -27,6 +29,7 @@ class LinearOperator {
         require(0 <= activation && activation <= static_cast<Index>(Activation::kSilu), "activation is unknown");
         require(0 < width_ && width_ <= INT32_MAX, "width is out of range");
         activation_ = static_cast<Activation>(activation);
+        pad_tolerance_ = float_attribute(info, "pad_tolerance");
         has_norm_ = count_outputs(info) == 2;
         if (has_norm_) epsilon_ = float_attribute(info, "epsilon");
     }
@@ -75,13 +78,16 @@ class LinearOperator {
         if constexpr (sizeof(Weight) == 1) {
             const Index num_parts = divide_up(layer.depth, kScaleDepth);
             layer.panels = panels.data<Weight>({num_panels, num_parts, kScaleDepth / 4, kPanelWidth, 4});
-            const auto* scales = Input(context, 2, "scales").data<float>({num_panels, num_parts, 1, kPanelWidth, 1});
-            const auto* smoothing = Input(context, 3, "smoothing").data<float>({num_parts * kScaleDepth});
-            require(scales != nullptr && smoothing != nullptr, "int8 panels need scales and smoothing");
-            run_in_int8(layer, scales, smoothing, threads);
+            layer.scales = Input(context, 2, "scales").data<float>({num_panels, num_parts, 1, kPanelWidth, 1});
+            layer.smoothing = Input(context, 3, "smoothing").data<float>({num_parts * kScaleDepth});
+            require(layer.scales != nullptr && layer.smoothing != nullptr, "int8 panels need scales and smoothing");
         } else {
             layer.panels = panels.data<Weight>({num_panels, layer.depth, kPanelWidth});
-            multiply_blocks(layer, threads);
+        }
+        if (const std::vector<PadRange> ranges = read_pad_ranges(context, num_rows, layer.num_rows); ranges.empty()) {
+            run(layer, threads);
+        } else {
+            run_with_pads(layer, ranges, pad_tolerance_, threads);
         }
         if (!has_norm_) return;
 
@@ -91,9 +97,25 @@ class LinearOperator {
         run(Norm{layer.num_rows, width_, epsilon_, layer.outputs, weight, normed}, threads);
     }
 
+    // The ranges of the texts that are live in this layer.
+    static std::vector<PadRange> read_pad_ranges(ort::KernelContext* context, Index num_rows, Index num_live_rows) {
+        const Input input(context, 10, "pad_ranges");
+        if (input.is_absent() || input.size(0) == 0) return {};
+        const auto* bounds = input.data<Index>({kAnySize, 2});
+        const Index num_bounds = 2 * input.size(0);
+        require_within(bounds, num_bounds, 0, num_rows, "pad_ranges is out of range");
+        require(std::is_sorted(bounds, bounds + num_bounds), "pad_ranges is out of order");
+        std::vector<PadRange> ranges;
+        for (Index index = 0; index < num_bounds; index += 2) {
+            if (bounds[index + 1] <= num_live_rows) ranges.push_back({bounds[index], bounds[index + 1]});
+        }
+        return ranges;
+    }
+
     Index width_;
     [[maybe_unused]] bool may_round_inputs_;  // to bfloat16. Not in an fp32 bundle, whatever its weights' type.
     Activation activation_;
+    float pad_tolerance_;
     bool has_norm_;
     float epsilon_ = 0;
 };

@@ -38,10 +38,9 @@ INLINE Floats butterfly(Floats x, std::index_sequence<Lane...>) {
 }
 
 // The fast Walsh-Hadamard transform, not normalized: within each vector, and then between vectors.
-INLINE void rotate(const float* inputs, const float* smoothing, Floats* x) {
+INLINE void rotate(Floats* x) {
     constexpr Index kVectors = kRotationDepth / kLanes;
     UNROLL_ALL for (Index v = 0; v < kVectors; v++) {
-        x[v] = load(inputs + v * kLanes) * load(smoothing + v * kLanes);
         x[v] = butterfly<2>(butterfly<1>(x[v], kEachLane), kEachLane);
         x[v] = butterfly<8>(butterfly<4>(x[v], kEachLane), kEachLane);
     }
@@ -67,18 +66,31 @@ INLINE float largest_magnitude(const Floats (&x)[kScaleVectors]) {
     return load<float>(&peak);
 }
 
+// Smooths and rotates kScaleDepth inputs, and returns the size of one level.
+INLINE float transform(const float* inputs, const float* smoothing, Floats (&x)[kScaleVectors]) {
+    for (Index first = 0; first < kScaleVectors; first += kRotationDepth / kLanes) {
+        UNROLL_ALL for (Index v = first; v < first + kRotationDepth / kLanes; v++) {
+            x[v] = load(inputs + v * kLanes) * load(smoothing + v * kLanes);
+        }
+        rotate(x + first);
+    }
+    return largest_magnitude(x) / 127 + 1e-30F;
+}
+
+INLINE Integers to_levels(Floats x, float inverse_scale) {
+    // The bound keeps the product apart from the sum, which only some CPUs could fuse.
+    const Floats scaled = at_least(x * inverse_scale, broadcast(-127));
+    return Integers(Bits(scaled + kRounder) - Bits(broadcast(kRounder)));
+}
+
 // Rounds kScaleDepth inputs. Every build takes the same steps in the same order, and so gives the same levels.
 inline void round_inputs(const float* inputs, const float* smoothing, Rounded& rounded) {
     Floats x[kScaleVectors];
-    for (Index k = 0; k < kScaleDepth; k += kRotationDepth) rotate(inputs + k, smoothing + k, x + k / kLanes);
-
-    rounded.scale = largest_magnitude(x) / 127 + 1e-30F;
+    rounded.scale = transform(inputs, smoothing, x);
     const float inverse = 1 / rounded.scale;
     Bits sums{};
     for (Index v = 0; v < kScaleVectors; v++) {
-        // The bound keeps the product apart from the sum, which only some CPUs could fuse.
-        const Floats scaled = at_least(x[v] * inverse, broadcast(-127));
-        const auto levels = Integers(Bits(scaled + kRounder) - Bits(broadcast(kRounder)));
+        const Integers levels = to_levels(x[v], inverse);
         store_levels(rounded.levels + v * kLanes, levels, kEachLane);
         sums += Bits(levels);
     }
@@ -93,6 +105,17 @@ inline void round_up_to(const float* inputs, const float* smoothing, Index count
     float padded[kScaleDepth]{};
     std::copy_n(inputs, count, padded);
     round_inputs(padded, smoothing, rounded);
+}
+
+// Each of kScaleDepth inputs becomes its difference from what its level stands for.
+inline void replace_by_rounding_error(float* inputs, const float* smoothing) {
+    Floats x[kScaleVectors];
+    const float scale = transform(inputs, smoothing, x);
+    for (Floats& vector : x) vector -= __builtin_convertvector(to_levels(vector, 1 / scale), Floats) * scale;
+    for (Index k = 0; k < kScaleDepth; k += kRotationDepth) rotate(x + k / kLanes);  // twice is 128 times the identity
+    for (Index k = 0; k < kScaleDepth; k += kLanes) {
+        store(inputs + k, x[k / kLanes] / (load(smoothing + k) * static_cast<float>(kRotationDepth)));
+    }
 }
 
 }  // namespace t5serve

@@ -1,4 +1,4 @@
-"""What an output of /encode is, and what it is planned from: the request's options, and one text."""
+"""The plan for a request to /encode, and the description of one output."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -7,41 +7,43 @@ from functools import cached_property
 from t5serve.engine.fields import Pooling
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import HeadSelection
+from t5serve.engine.outputs.bias import BiasTables
 from t5serve.engine.outputs.tensors import Shapes, Tensors
 from t5serve.engine.requests import EncodeRequest, select
 from t5serve.engine.tasks.interventions import read_bias_override, read_bias_scale
 from t5serve.engine.text.spans import spans_by_text
 from t5serve.engine.text.tokenizer import Tokens
-from t5serve.runtime.arrays import Activations, Floats
+from t5serve.errors import RequestError
+from t5serve.runtime.arrays import Activations, Floats, Integers, Mask, Rows
 from t5serve_client.errors import Remedy
 
 
 @dataclass(frozen=True)
-class Text:
+class InputText:
     """One input of the request."""
 
     index: int
     tokens: Tokens
-    num_keys: int  # later tokens are pads that nothing attends to
+    key_mask: Mask | None  # None if every token can be attended to
     head_mask: Floats | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class OutputSpec:
     """One output of one text."""
 
     shapes: Shapes  # of the fields that it adds to the result
     make: Callable[[Activations, Tensors], None]
     taps: Collection[str] = ()  # the graph's tensors that it reads
-    mean_rows: slice | None = None  # rows of the encoding that the device averages for it, as the tap `mean`
+    mean_rows: Rows | None = None  # rows of the encoding that the device averages for it, as the tap `mean`
     reads_pads: bool = False
     num_unseen_values: int = 0  # the numbers that `make` goes through, beside those that it writes
 
 
-class Wanted:
-    """What one request wants of each of its texts, checked against the model."""
+class EncodePlan:
+    """The options that all texts of a request share, checked against the model."""
 
-    def __init__(self, model: LoadedBundle, request: EncodeRequest, outputs: Sequence["PlanOutput"]) -> None:
+    def __init__(self, model: LoadedBundle, request: EncodeRequest, outputs: Sequence["OutputPlanner"]) -> None:
         self.model = model
         self.request = request
         self.outputs = outputs
@@ -50,6 +52,9 @@ class Wanted:
         self.spans = None if request.spans is None else spans_by_text(request)
         self.bias_scale = None if request.bias_scale is None else read_bias_scale(request, model.arch)
         self.bias_override = read_bias_override(request.bias_override, model) if request.bias_override else None
+        self.bias = model.bias_tables.get("encoder")
+        if self.bias_override is not None:
+            self.bias = BiasTables.stated(self.bias_override)
 
     @cached_property
     def selection(self) -> HeadSelection:
@@ -77,4 +82,13 @@ class Wanted:
         return self.model.reader.longer_limit(limit, padded=self.request.pad_to == limit)
 
 
-PlanOutput = Callable[[Wanted, Text], Output]
+OutputPlanner = Callable[[EncodePlan, InputText], OutputSpec]
+
+
+def real_rows(text: InputText, param: str) -> Integers:
+    """The positions that are not pads, for an output that averages over them."""
+    rows = text.tokens.real_rows
+    if len(rows) == 0:
+        cause = f"has an attention_mask with no ones, so {param} has no token to read."
+        raise RequestError("invalid_value", cause, "give it at least one 1", param="attention_mask", index=text.index)
+    return rows
