@@ -63,6 +63,7 @@ def _describe(options: ExportOptions, checkpoint: Checkpoint) -> Manifest:
         tokenizer=options.tokenizer,
         filename=options.filename,
         adapter=checkpoint.adapter,
+        adapter_strength=options.adapter_strength,
         precision=options.precision,
         architecture=checkpoint.architecture,
         tokenization=describe_tokenizer(checkpoint.tokenizer),

@@ -69,6 +69,16 @@ def test_pefts_settings(tiny_checkpoint, tmp_path, settings):
     assert_read_as(open_checkpoint(tiny_checkpoint, adapter=tmp_path), merged)
 
 
+def test_the_strength_scales_all_that_an_adapter_changes(tiny_checkpoint, tmp_path):
+    merged = save_adapter(tmp_path, tiny_checkpoint, hf.T5EncoderModel, modules_to_save=["final_layer_norm"])
+    model = hf.T5EncoderModel.from_pretrained(tiny_checkpoint).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight += 0.25 * (merged.get_parameter(name) - weight)
+    assert_read_as(open_checkpoint(tiny_checkpoint, adapter=tmp_path, adapter_strength=0.25), model)
+    assert_read_as(open_checkpoint(tmp_path, adapter_strength=0.25), model)
+    assert "needs a LoRA" in export_error(tiny_checkpoint, adapter_strength=0.25)
+
+
 def held_in(**modules):
     """A user's own class around a model."""
     return torch.nn.ModuleDict(modules)
@@ -146,5 +156,9 @@ def test_an_adapter_that_lacks_tensors_is_refused(tiny_checkpoint, tmp_path, dro
     assert cause in export_error(tmp_path)
 
 
-def test_a_folder_that_is_no_adapter_is_refused(tiny_checkpoint):
+def test_a_folder_that_is_no_adapter_and_an_adapter_without_its_folder_are_refused(tiny_checkpoint, tmp_path):
     assert "not a PEFT adapter" in export_error(tiny_checkpoint, adapter=tiny_checkpoint)
+    save_adapter(tmp_path, tiny_checkpoint)
+    assert "Give --adapter their folder" in export_error(
+        tiny_checkpoint, adapter=tmp_path / "adapter_model.safetensors"
+    )

@@ -25,7 +25,12 @@ class HubHandler(BaseHTTPRequestHandler):
         self.wfile.write(self.answer())
 
     def answer(self):
-        status, headers, body = self.look_up(self.path.partition("?")[0])
+        self.server.num_requests += 1
+        fault = self.server.fault(self.server.num_requests)
+        if fault == "stall":
+            self.rfile.read()  # until the client hangs up
+            return b""
+        status, headers, body = (fault, {}, b"") if fault else self.look_up(self.path.partition("?")[0])
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
@@ -56,11 +61,14 @@ def hub(tmp_path, monkeypatch):
     """Both this process and its children use it, with an empty cache."""
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.root, server.downloads = tmp_path / "hub", set()
+        server.num_requests, server.fault = 0, lambda number: None
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", url)
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "downloads"))
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 60)
+        monkeypatch.setattr("t5serve_export.checkpoint.repository.RETRY_SECONDS", 0)
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -115,6 +123,32 @@ def test_a_downloaded_model_is_read_offline(hub, tiny_checkpoint, monkeypatch):
     offline = open_checkpoint("someone/t5")
     assert (offline.revision, offline.weight_files) == (COMMIT, online.weight_files)
     assert offline.tokenizer("the cat") == online.tokenizer("the cat")
+    assert "not in Hugging Face's cache" in export_error("someone/other")
+
+
+def test_one_429_is_retried_whichever_request_gets_it(hub, monkeypatch, tmp_path):
+    (folder := hub.root / "someone/t5-gguf").mkdir(parents=True)
+    shutil.copy(GGUF_FILE, folder / "t5.gguf")
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    open_checkpoint("someone/t5-gguf", filename="t5.gguf")
+
+    for refused in range(1, hub.num_requests + 1):
+        shutil.rmtree(tmp_path / "downloads")
+        hub.num_requests, hub.fault = 0, {refused: 429}.get
+        assert open_checkpoint("someone/t5-gguf", filename="t5.gguf").revision == COMMIT
+        assert hub.num_requests > refused
+
+
+@pytest.mark.parametrize("fault", ["stall", 429, 503])
+def test_a_failing_hub_is_asked_twice_and_then_the_cache_is_read(hub, tiny_checkpoint, monkeypatch, capsys, fault):
+    shutil.copytree(tiny_checkpoint, hub.root / "someone/t5")
+    online = open_checkpoint("someone/t5")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.5)
+    hub.fault = lambda number: fault
+
+    assert open_checkpoint("someone/t5").weight_files == online.weight_files
+    notes = " ".join(capsys.readouterr().err.split())
+    assert "asked once more" in notes and "only the cached files" in notes
     assert "not in Hugging Face's cache" in export_error("someone/other")
 
 

@@ -1,7 +1,7 @@
 """From MODEL and its options to an opened checkpoint. Only the files that the export needs are downloaded."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +12,19 @@ from t5serve.bundle.manifest import Architecture, Classifier, Decoding
 from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
 from t5serve_export import progress
-from t5serve_export.checkpoint import adapter as peft
 from t5serve_export.checkpoint import weight_files
 from t5serve_export.checkpoint.cross_encoder import read_classifier
 from t5serve_export.checkpoint.families import FAMILIES, find_family, model_type_of, with_model_type
 from t5serve_export.checkpoint.families.family import Family
 from t5serve_export.checkpoint.generation_config import read_decoding
-from t5serve_export.checkpoint.repository import Repository, invalid
+from t5serve_export.checkpoint.lora.adapter import (
+    PEFT_CONFIG,
+    Adapter,
+    fetch_named_adapter,
+    fetch_peft_adapter,
+    open_base_model,
+)
+from t5serve_export.checkpoint.repository import Repository, validation_error
 from t5serve_export.checkpoint.sentence_modules import SentenceFiles, read_sentence_modules
 from t5serve_export.checkpoint.tokenizer_files import (
     fetch_tokenizer,
@@ -94,7 +100,7 @@ def _fetch_single_file(options: ExportOptions, repository: Repository, path: Pat
     if path.suffix not in weight_files.SINGLE_FILE_SUFFIXES:
         kinds = ", ".join(weight_files.SINGLE_FILE_SUFFIXES)
         raise SetupError(f"{path.name} is not a file of weights. Their names end in one of {kinds}.")
-    adapters = _fetch_named_adapter(options)
+    adapters = _select_adapters(options, None)
     neighbour = _read_neighbour(repository, path)
     tokenizer_folder = None
     if options.tokenizer is not None or has_tokenizer(repository, path.parent):
@@ -155,7 +161,7 @@ def _read_neighbour(repository: Repository, path: Path) -> tuple[Family, Archite
     except ValidationError as error:
         if all(fault["type"] == "missing" for fault in error.errors()):
             return None  # it lacks the sizes, so nothing ties it to the file
-        raise invalid(config_path, error) from None
+        raise validation_error(config_path, error) from None
 
 
 def _fetch_saved_model(
@@ -167,13 +173,12 @@ def _fetch_saved_model(
 
     # An adapter with no weights beside it takes them, and the config, from its base model.
     base, base_subfolder = repository, subfolder
-    adapters = _fetch_named_adapter(options)
-    if repository.has(subfolder / peft.CONFIG):
-        own_adapter = peft.fetch_adapter(repository, subfolder)
-        if own_adapter not in adapters:
-            adapters.insert(0, own_adapter)
+    own_adapter = None
+    if repository.has(subfolder / PEFT_CONFIG):
+        own_adapter = fetch_peft_adapter(repository, subfolder)
         if filename is None and not weight_files.saved_weights(repository, subfolder):
-            base, base_subfolder = peft.open_base_model(own_adapter), Path()
+            base, base_subfolder = open_base_model(own_adapter), Path()
+    adapters = _select_adapters(options, own_adapter)
 
     # All that can be refused is read before any weights are downloaded.
     config = _read_config(base, base_subfolder)
@@ -219,9 +224,9 @@ def _fetch_saved_model(
 
 
 def _prepare_tensors(
-    stored: dict[str, "LazyTensor"], family: Family, adapters: list[peft.Adapter]
+    stored: dict[str, "LazyTensor"], family: Family, adapters: list[Adapter]
 ) -> dict[str, "LazyTensor"]:
-    from t5serve_export.checkpoint.lora import merge_adapter
+    from t5serve_export.checkpoint.lora.merge import merge_adapter
     from t5serve_export.checkpoint.state_dict import standardize
 
     tensors = standardize(stored, family)
@@ -258,16 +263,20 @@ def _read_stacks(
             return architecture, read_decoding(family, config, generation_config)
         return architecture, None
     except ValidationError as error:
-        raise invalid(config_path, error) from None
+        raise validation_error(config_path, error) from None
 
 
-def _fetch_named_adapter(options: ExportOptions) -> list[peft.Adapter]:
-    if options.adapter is None:
-        return []
-    if Path(options.adapter).is_file():
-        raise SetupError(f"{options.adapter} is a file. Give --adapter the folder that holds {peft.CONFIG}.")
-    return [peft.fetch_adapter(Repository(options.adapter), Path())]
+def _select_adapters(options: ExportOptions, own_adapter: Adapter | None) -> list[Adapter]:
+    """The adapters to merge, in order: MODEL's own, then --adapter. --adapter-strength is for the last."""
+    adapters = [own_adapter] if own_adapter else []
+    if options.adapter is not None and (named := fetch_named_adapter(options.adapter)) != own_adapter:
+        adapters.append(named)
+    if adapters:
+        adapters[-1] = replace(adapters[-1], strength=options.adapter_strength)
+    elif options.adapter_strength != 1:
+        raise SetupError("--adapter-strength needs a LoRA. Name one with --adapter.")
+    return adapters
 
 
-def _adapter_name(adapters: list[peft.Adapter]) -> str | None:
+def _adapter_name(adapters: list[Adapter]) -> str | None:
     return adapters[-1].name if adapters else None

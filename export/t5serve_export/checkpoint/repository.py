@@ -2,10 +2,14 @@
 
 import io
 import json
+import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 from pydantic import TypeAdapter, ValidationError
 
@@ -14,6 +18,15 @@ from t5serve.errors import SetupError
 from t5serve_export import progress
 
 Content = TypeVar("Content")
+
+RETRY_SECONDS = 3
+# A second try would end the same way.
+PERMANENT_ERRORS = (
+    errors.RepositoryNotFoundError,
+    errors.RevisionNotFoundError,
+    errors.HFValidationError,
+    errors.OfflineModeIsEnabled,
+)
 
 
 class Repository:
@@ -67,7 +80,7 @@ class Repository:
                 content = json.loads(self.fetch(path).read_bytes())
             return TypeAdapter(kind).validate_python(content)
         except ValidationError as error:
-            raise invalid(path, error) from None
+            raise validation_error(path, error) from None
         except ValueError as error:
             raise SetupError(f"{path} of {self.name} is not JSON: {error}.") from None
 
@@ -88,10 +101,8 @@ class Repository:
         return SetupError(f"{self.name} has no {what}")
 
     def _open_on_hub(self, revision: str | None) -> None:
-        hub = HfApi()
         try:
-            info = hub.model_info(self.name, revision=revision)
-            hub.resolve_revision(self.name, revision=revision)  # records the commit, for use offline
+            info = self._model_info(revision)
         except errors.RevisionNotFoundError:
             raise SetupError(f"{self.name} has no revision {revision!r} on the Hugging Face Hub.") from None
         except errors.GatedRepoError:
@@ -106,6 +117,30 @@ class Repository:
         else:
             self.commit = info.sha
             self._hub_files = [Path(file.rfilename) for file in info.siblings or []]
+            self._record_commit(revision or "main", str(info.sha))
+
+    def _model_info(self, revision: str | None) -> ModelInfo:
+        """Ask the Hub, twice if need be. huggingface_hub has timeouts and retries for downloads, but not for this."""
+        ask = partial(HfApi().model_info, self.name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        try:
+            return ask()
+        except PERMANENT_ERRORS:
+            raise
+        except Exception as error:
+            progress.note(f"The Hub did not answer for {self.name}, and is asked once more: {first_line(error)}")
+        time.sleep(RETRY_SECONDS)
+        return ask()
+
+    def _record_commit(self, revision: str, commit: str) -> None:
+        """Write the revision's commit into Hugging Face's cache, where an offline export looks it up.
+
+        huggingface_hub's `resolve_revision` does that too, but with a request that has no timeout.
+        """
+        ref = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model"), "refs", revision)
+        with suppress(OSError):  # the cache may be read-only
+            if revision != commit and not (ref.exists() and ref.read_text() == commit):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(commit)
 
     def _open_cached(self, revision: str | None, hub_failure: str) -> None:
         try:
@@ -139,7 +174,7 @@ class _DownloadProgress(tqdm):
             progress.report(f"downloading {file_name}", self.n, self.total)
 
 
-def invalid(path: Path, error: ValidationError) -> SetupError:
+def validation_error(path: Path, error: ValidationError) -> SetupError:
     first = error.errors()[0]
     where = "".join(f"{part}: " for part in first["loc"])
     return SetupError(f"{path} is not valid, or asks for what t5serve cannot do: {where}{first['msg']}.")

@@ -55,6 +55,13 @@ def unreadable(file: Path, error: Exception) -> SetupError:
     return SetupError(f"Cannot read the weights in {file}, which may be cut short or of another kind: {cause}.")
 
 
+def read_metadata(file: Path) -> dict[str, str]:
+    if file.suffix != ".safetensors":
+        return {}
+    with safetensors.safe_open(file, "pt") as opened:
+        return opened.metadata() or {}
+
+
 def read_tensors(files: list[Path]) -> dict[str, Tensor]:
     return {name: tensor.read() for name, tensor in open_tensors(files).items()}
 

@@ -25,7 +25,10 @@ class ExportOptions(BaseModel):
     tokenizer: str | None = Field(
         None, description="Where the tokenizer is: a subfolder of MODEL, else a folder or a Hugging Face id."
     )
-    adapter: str | None = Field(None, description="A PEFT LoRA to merge: a folder or a Hugging Face id.")
+    adapter: str | None = Field(
+        None, description="A LoRA to merge: one safetensors file, or PEFT's folder or Hugging Face id."
+    )
+    adapter_strength: float = Field(1.0, allow_inf_nan=False, description="A factor on the LoRA's changes.")
 
     @property
     def name(self) -> str:
