@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 import torch
-from sentencepiece import sentencepiece_model_pb2
 from torch import Tensor
 
 from t5serve.errors import SetupError
+from t5serve_export.checkpoint.gguf_metadata import field, sentencepiece_model
 from t5serve_export.checkpoint.tensor_files import LazyTensor, unreadable
 
 # llama.cpp's names -> transformers'
@@ -60,7 +60,7 @@ def open_gguf_file(path: Path) -> GgufFile:
         reader = gguf.GGUFReader(path)
     except Exception as error:
         raise unreadable(path, error) from None
-    if _field(reader, "split.count", 1) > 1:
+    if field(reader, "split.count", 1) > 1:
         raise SetupError(f"{path} is one part of a split file. Join the parts with llama-gguf-split --merge.")
 
     gated = any(".ffn_gate." in tensor.name for tensor in reader.tensors)
@@ -70,20 +70,13 @@ def open_gguf_file(path: Path) -> GgufFile:
         shape = tuple(reversed(tensor.shape.tolist()))  # GGUF lists the innermost dimension first
         tensors[_transformers_name(tensor.name, gated)] = LazyTensor(shape, partial(_dequantize, tensor))
 
-    architecture = _field(reader, "general.architecture")
+    architecture = field(reader, "general.architecture")
     config = {}
     for key, entry in CONFIG_ENTRIES.items():
-        value = _field(reader, key.format(architecture=architecture))
+        value = field(reader, key.format(architecture=architecture))
         if value is not None:
             config[entry] = value
-    return GgufFile(tensors, _sentencepiece_model(reader), config)
-
-
-def _field(reader: gguf.GGUFReader, key: str, default: Any = None) -> Any:
-    field = reader.get_field(key)
-    if field is None:
-        return default
-    return field.contents()
+    return GgufFile(tensors, sentencepiece_model(reader), config)
 
 
 def _transformers_name(name: str, gated: bool) -> str:
@@ -111,25 +104,3 @@ def _dequantize(tensor: gguf.ReaderTensor) -> Tensor:
         return torch.from_numpy(np.array(tensor.data)).view(HALF_TYPES[tensor.tensor_type])
     values = gguf.dequantize(tensor.data, tensor.tensor_type)
     return torch.from_numpy(np.require(values, requirements=["WRITEABLE", "ENSUREARRAY"]))
-
-
-def _sentencepiece_model(reader: gguf.GGUFReader) -> bytes | None:
-    """Rebuild the SentencePiece model that llama.cpp's converter copies into the metadata."""
-    pieces = _field(reader, "tokenizer.ggml.tokens")
-    scores = _field(reader, "tokenizer.ggml.scores")
-    kinds = _field(reader, "tokenizer.ggml.token_type")  # numbered as in SentencePiece
-    if _field(reader, "tokenizer.ggml.model") != "t5" or not (pieces and scores and kinds):
-        return None
-
-    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
-    for piece, score, kind in zip(pieces, scores, kinds, strict=False):
-        model.pieces.add(piece=piece, score=score, type=kind)
-    while model.pieces and model.pieces[-1].type == gguf.TokenType.UNUSED:  # they only fill the embedding table
-        model.pieces.pop()
-    model.trainer_spec.pad_id = _field(reader, "tokenizer.ggml.padding_token_id", 0)
-    model.trainer_spec.eos_id = _field(reader, "tokenizer.ggml.eos_token_id", 1)
-    model.trainer_spec.byte_fallback = gguf.TokenType.BYTE in kinds
-    model.normalizer_spec.precompiled_charsmap = bytes(_field(reader, "tokenizer.ggml.precompiled_charsmap", []))
-    model.normalizer_spec.add_dummy_prefix = _field(reader, "tokenizer.ggml.add_space_prefix", True)
-    model.normalizer_spec.remove_extra_whitespaces = _field(reader, "tokenizer.ggml.remove_extra_whitespaces", True)
-    return bytes(model.SerializeToString())

@@ -45,11 +45,12 @@ def open_tensors(files: list[Path]) -> dict[str, LazyTensor]:
 
 
 def unreadable(file: Path, error: Exception) -> SetupError:
-    cause = first_line(error).partition(". ")[0].rstrip(".")
     if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
         return SetupError(
-            f"{file} holds a pickled {code[1]}, and t5serve runs no pickled code. Save the tensors alone."
+            f"Cannot read the weights in {file}: it holds a pickled {code[1]}, and t5serve runs no pickled code. "
+            "Save the tensors alone."
         )
+    cause = first_line(error).partition(". ")[0].rstrip(".")
     if isinstance(error, PermissionError):
         return SetupError(f"Cannot read the weights in {file}: {cause}.")
     return SetupError(f"Cannot read the weights in {file}, which may be cut short or of another kind: {cause}.")
