@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.explorer.visitor import darkness, number
+from tests.explorer.visitor import PHONE, darkness, number
 
 
 @pytest.mark.parametrize("stack", ["Encoder", "Decoder"])
@@ -46,6 +46,17 @@ def test_the_decoders_farthest_bucket_does_not_wash_out_the_rest(visitor, t5):
     expect(visitor.readout("Position bias")).to_have_text(
         "Key 299 − query 200 = +99: masked, since the key comes later"
     )
+
+
+def test_the_tables_headings_stay_in_sight_when_it_scrolls(visitor, t5):
+    visitor.page.set_viewport_size(PHONE)
+    visitor.follow(t5, view="bias")
+    table = visitor.page.get_by_role("region", name="Learned values")
+    table.locator("td").last.scroll_into_view_if_needed()
+
+    expect(table.get_by_role("columnheader", name="Head 7")).to_be_in_viewport(ratio=0.9)
+    expect(table.get_by_role("rowheader", name="31")).to_be_in_viewport(ratio=0.9)
+    expect(table.get_by_role("cell", name="or more")).to_be_in_viewport(ratio=0.9)
 
 
 def test_too_great_a_length_is_lowered_and_the_page_says_so(visitor, t5):

@@ -13,14 +13,17 @@ from tests.support.serving import encode
 
 MARK = [0xC2, 0x4E, 0x00]
 SAVE_SVG = f"Save SVG: {WEIGHTS}"
+PATCHING = {"view": "patching", "clean": "cat", "corrupted": "dog"}
 
 
 def test_an_svg_says_what_it_shows(visitor, t5):
     text = "A river & a <b> in 河流"
     [result] = encode(t5.client, text=text, output_attentions=True)
     visitor.follow(t5, text=text, layer=1, head=4, query=2, key=1)
-    texts = texts_of(visitor.save(SAVE_SVG).path())
+    download = visitor.save(SAVE_SVG)
+    texts = texts_of(download.path())
 
+    assert download.suggested_filename.startswith("t5-small-attention-layer-1-head-4-a-river-a-b-in")
     assert texts[0] == "Attention, layer 1, head 4"
     assert texts.count("▁river") == texts.count("河流") == 2  # once on each axis
     assert {"query", "key", "Attention weight (square-root scale)", "google-t5/t5-small, fp32", text} < set(texts)
@@ -79,14 +82,31 @@ def test_a_long_texts_labels_have_ticks_at_their_columns(visitor, restartable):
     np.testing.assert_allclose(columns, np.array(positions) + 0.5, atol=1e-3)
 
 
-def test_file_names_differ_even_for_texts_that_begin_alike(visitor, t5):
-    visitor.follow(t5, text=TEXT, layer=1, head=4)
-    first = visitor.save(SAVE_SVG).suggested_filename
-    visitor.type("Text", TEXT + " Again.")
-    second = visitor.save(SAVE_SVG).suggested_filename
+@pytest.mark.parametrize(
+    ("figure", "state", "change"),
+    [
+        (WEIGHTS, {"text": "river " * 70 + "cat"}, {"text": "river " * 70 + "dog"}),
+        (WEIGHTS, {"text": "The cat"}, {"key": 1}),
+        ("Buckets", {"view": "bias"}, {"length": 17}),
+        ("Cross attention", {"view": "decoder", "text": TO_TRANSLATE, "max_new_tokens": 2}, {"max_new_tokens": 3}),
+        (
+            "Patches",
+            PATCHING | {"clean_answer": "Die Katze", "corrupted_answer": "Die Hund"},
+            {"clean_answer": "Der Katze", "corrupted_answer": "Der Hund"},
+        ),
+    ],
+)
+def test_two_different_figures_differ_in_caption_and_name(visitor, t5, figure, state, change):
+    def save(state):
+        visitor.follow(t5, **state)
+        download = visitor.save(f"Save SVG: {figure}")
+        texts = texts_of(download.path())
+        return download.suggested_filename, texts[texts.index("Model") :]
 
-    assert first.startswith("t5-small-attention-layer-1-head-4-the-museum-by")
-    assert first != second
+    first_name, first_caption = save(state)
+    second_name, second_caption = save(state | change)
+    assert first_name != second_name
+    assert first_caption != second_caption
 
 
 def test_a_cut_text_is_noted(visitor, locked):

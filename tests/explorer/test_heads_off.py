@@ -1,10 +1,12 @@
 """Switching heads off, against `head_mask` and the decoder's masks."""
 
+import re
+
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.explorer.visitor import PHONE, TO_TRANSLATE, number
+from tests.explorer.visitor import PHONE, TO_TRANSLATE, is_scrolled_to, number
 from tests.support.checkpoints import prose
 from tests.support.serving import encode
 
@@ -97,6 +99,16 @@ def test_a_phone_shows_before_and_after_side_by_side(visitor, t5):
     assert table.evaluate("table => table.scrollWidth <= table.clientWidth")
     assert before["y"] == after["y"] and likeliest_before["y"] == likeliest_after["y"]
     assert before["x"] == likeliest_before["x"] < after["x"] == likeliest_after["x"]
+
+
+def test_the_tables_scroll_to_the_rows_that_the_sentences_name(visitor, t5):
+    text = "translate English to German: " + ", ".join(map(str, range(1, 12))) + ". The river had frozen over."
+    visitor.page.set_viewport_size(PHONE)
+    visitor.follow(t5, view="mask", text=text, off="2.1")
+
+    assert is_scrolled_to(visitor.page.locator(".parting"))
+    furthest = int(re.search(r"\((\d+)\) by", visitor.page.get_by_text("Moved most").inner_text())[1])
+    assert is_scrolled_to(visitor.page.locator(".movements tbody tr").nth(furthest))
 
 
 def test_a_cut_text_is_said_to_be_cut(visitor, locked):

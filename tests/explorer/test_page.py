@@ -119,6 +119,44 @@ def test_a_link_full_of_bad_values_still_opens(visitor, t5, view):
     assert "NaN" not in visitor.page.locator("main").inner_text()
 
 
+@pytest.mark.parametrize("typed", ["NaN", "", "1,5"])
+def test_a_link_with_no_number_gives_the_default(visitor, t5, typed):
+    visitor.follow(t5, text=TEXT, layer=1, head=4)
+    default = visitor.readout(WEIGHTS).inner_text()
+    visitor.follow(t5, text=TEXT, layer=1, head=4, bias_scale=typed, key="x")
+
+    expect(visitor.notes).to_contain_text(f"The bias scale must be from 0 to 3, not “{typed}”. Showing 1.")
+    expect(visitor.readout(WEIGHTS)).to_have_text(default)
+
+
+def test_a_link_that_needs_a_decoder_says_that_there_is_none(visitor, restartable):
+    prompts = {"clean": "the river", "corrupted": "the museum"}
+    visitor.open(restartable, view="patching", clean_answer="a", corrupted_answer="b", **prompts)
+    expect(visitor.notes).to_have_text("This server has no decoder, so Patching compares embeddings, not answers.")
+    visitor.type("Corrupted prompt", "the winter")
+    expect(visitor.notes).to_be_empty()
+    assert "clean_answer=&corrupted_answer=" in visitor.page.url  # so a server with a decoder runs this experiment too
+
+    visitor.follow(restartable, view="mask", cross_off="0.1")
+    expect(visitor.notes).to_contain_text("This server has no decoder")
+
+
+def test_the_pair_chosen_in_attention_outlasts_other_views_and_typing(visitor, t5):
+    visitor.follow(t5, text=TEXT, layer=2, head=3, query=6, key=1, max_new_tokens=3)
+    visitor.press("Position bias")
+    visitor.figure("Buckets").get_by_role("application").press("ArrowDown")
+    expect(visitor.readout("Buckets")).to_contain_text("Key 1 − query 7")
+    visitor.press("Decoder")
+    visitor.click_token(1, "Target tokens")
+    visitor.press("Layer 1, head 1")
+    visitor.type("Target", "Das Museum")
+    visitor.press("Attention")
+    visitor.type("Text", TEXT[:-1] + "!")
+
+    expect(visitor.page.get_by_role("heading", name="Layer 2, head 3")).to_be_visible()
+    expect(visitor.readout(WEIGHTS)).to_contain_text("▁founded (6) → ▁museum (1)")
+
+
 def test_unknown_tokens_show_their_characters_and_reverse_nothing(visitor, t5):
     visitor.follow(t5, text="😀 a שלום b עולם c 河流")
     unknown = visitor.page.locator(".tokens .unknown")
@@ -150,7 +188,7 @@ def test_a_long_texts_curl_command_reads_its_body_from_a_file(visitor, t5, tmp_p
     text = "river" + " " * 140_000 + "harvest"  # more than Linux takes in one argument
     visitor.follow(t5)
     visitor.type("Text", text)
-    visitor.save("Save request.json").save_as(tmp_path / "request.json")
+    visitor.save_body(tmp_path)
 
     [result] = visitor.run_curl(tmp_path)["results"]
     assert result["offsets"][-2][1] == len(text)

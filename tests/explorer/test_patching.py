@@ -1,5 +1,7 @@
 """The Patching view, against transformers with hooks."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.engine.conftest import save_marian
 from tests.explorer.hosting import hosted
-from tests.explorer.visitor import darkness, number, texts_of
+from tests.explorer.visitor import PHONE, darkness, is_scrolled_to, number, texts_of
 from tests.support import checkpoints
 from tests.support.hooks import encoded, hooked
 from tests.support.reference import model_of, seq2seq_of, tokenizer_of
@@ -141,9 +143,13 @@ def test_the_first_example_on_a_real_model(visitor, t5, tmp_path):
     row = darkness(visitor.figure(MAP))[int(cell["y"] - canvas["y"]) + 3]
     assert row[int(cell["x"] - canvas["x"]) + 3] > 500 and row[int(cell["x"] - canvas["x"]) - 3] < 50
 
+    visitor.figure(MAP).get_by_role("application").press("ArrowDown")
+    visitor.settle()
+    first_name = visitor.save_body(tmp_path)
     visitor.figure(MAP).get_by_role("application").press("PageDown")
     visitor.settle()
-    visitor.save("Save request.json").save_as(tmp_path / "request.json")
+    assert first_name not in visitor.page.locator(".curl").inner_text()
+    visitor.save_body(tmp_path)
     [result] = visitor.run_curl(tmp_path)["results"]
     er, sie = result["candidate_logprobs"][0]
     assert visitor.value(MAP) == pytest.approx(100 * (er - sie - corrupted) / (clean - corrupted), abs=0.05)
@@ -162,7 +168,19 @@ def test_answers_that_are_left_from_other_prompts_are_pointed_out(visitor, t5):
     task = "translate English to French: "
     [predicted] = t5.client.post("/decode", json={"text": task + "He", "max_new_tokens": 1}).json()["results"]
     visitor.follow(t5, view="patching", clean=task + "He", corrupted=task + "She")
-    expect(visitor.results.locator(".note")).to_contain_text(f"would say {predicted['target_tokens'][0]}.")
+    expect(visitor.results).to_contain_text(f"would say {predicted['target_tokens'][0]}.")
+
+
+def test_prompts_that_favour_the_same_answer_are_pointed_out_in_the_figure_too(visitor, t5):
+    start = "translate English to German: The book is "
+    prompts = {"clean": start + "big.", "corrupted": start + "small."}
+    visitor.follow(t5, view="patching", clean_answer="Das", corrupted_answer="Der", **prompts)
+    corrupted, clean = visitor.arithmetic().values()
+
+    assert 0 < corrupted < clean < corrupted + 0.1
+    for shown in visitor.results.inner_text(), "".join(texts_of(visitor.save(f"Save SVG: {MAP}").path())):
+        assert "Both prompts favour the same answer, ▁Das" in shown
+        assert "The two scores differ by only 0.0" in shown
 
 
 def test_a_head_opens_in_the_attention_view_and_the_sweep_is_kept(visitor, one_by_one):
@@ -183,7 +201,7 @@ def test_a_head_opens_in_the_attention_view_and_the_sweep_is_kept(visitor, one_b
     [
         ({"corrupted": "the cat"}, "The clean prompt has 6 tokens, and the corrupted one 3. Reword one"),
         ({"corrupted": PROMPTS["clean"] + " "}, "The model reads both prompts as the same tokens."),
-        ({"clean_answer": " "}, "Give both answers, or neither"),
+        ({"clean_answer": " "}, "The clean answer is empty. Give both answers, or neither"),
         ({"clean_answer": "the  engine"}, "The model reads both answers as the same tokens."),
     ],
 )
@@ -193,6 +211,45 @@ def test_what_allows_no_patching_is_explained(visitor, t5, change, problem):
     expect(visitor.alert).to_contain_text(problem)
     expect(visitor.figure(MAP)).to_be_hidden()
     assert patches_sent(visitor) == []
+
+
+def test_where_long_prompts_differ_is_said_and_shown_on_a_phone(visitor, models):
+    start = "the river was in winter " * 15 + "the "
+    visitor.page.set_viewport_size(PHONE)
+    with hosted(models["T5"][1]) as server:
+        visitor.open(server, view="patching", clean=start + "river", corrupted=start + "museum was", **NO_ANSWERS)
+        expect(visitor.alert).to_contain_text("They first differ at token 76: ▁river against ▁museum.")
+        expect(visitor.alert).to_be_in_viewport(ratio=1)
+        assert is_scrolled_to(visitor.page.locator(".differs").first)
+
+        visitor.type("Corrupted prompt", start + "museum")
+        assert "(76) ▁river/▁museum" in texts_of(visitor.save(f"Save SVG: {MAP}").path())
+
+
+def test_a_difference_that_was_cut_off_is_pointed_out(visitor, restartable, tiny_bundle):
+    restartable.serve(tiny_bundle, max_length=4, truncate=True)
+    visitor.open(restartable, view="patching", clean="the river was in winter", corrupted="the river was in museum")
+    expect(visitor.alert).to_have_text("The prompts differ only in what was cut off at 4 tokens. Shorten them.")
+    expect(visitor.notes).to_contain_text("The corrupted prompt was cut to 4 tokens.")
+
+    visitor.type("Corrupted prompt", "the museum was in museum")
+    expect(visitor.results).to_contain_text("The prompts also differ in what was cut off")
+    visitor.type("Corrupted prompt", "the museum was in winter")
+    expect(visitor.results).not_to_contain_text("cut off")
+
+
+def test_a_sweep_starts_with_an_estimate_and_no_command_and_a_pause_ends_with_it(visitor, one_by_one):
+    visitor.open(one_by_one, view="bias", site="head", **PROMPTS, **ANSWERS)
+    visitor.page.route("**/decode", lambda route: None if "edits" in route.request.post_data else route.continue_())
+    visitor.button("Patching").click()
+    expect(visitor.page.get_by_text(re.compile(r"0 of 6 patches, about \d+ s left"))).to_be_visible()
+    expect(visitor.page.locator(".curl")).to_be_hidden()
+
+    visitor.press("Pause")
+    visitor.page.unroute_all(behavior="ignoreErrors")
+    visitor.type("Corrupted prompt", "the winter was in winter")
+    expect(visitor.page.get_by_text("6 of 6 patches", exact=True)).to_be_visible()
+    expect(visitor.page.locator(".curl")).to_contain_text('"edits"')
 
 
 @pytest.mark.parametrize("limits", [{"max_inputs": 4}, {"max_body_bytes": 3000}, {"max_response_bytes": 1100}])

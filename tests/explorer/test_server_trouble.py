@@ -92,11 +92,55 @@ def test_a_failed_request_gets_a_plain_message_and_retry(visitor, t5, fail, mess
     visitor.type("Text", SHORT)
 
     expect(visitor.alert).to_have_text(message)
-    expect(visitor.figure(WEIGHTS)).to_be_visible()
-    assert_out_of_date(visitor)
+    expect(visitor.results).to_be_hidden()
 
     visitor.press("Retry")
     assert_shows(visitor, t5, SHORT)
+
+
+def test_the_last_head_stays_dimmed_if_only_another_head_of_the_same_text_fails(visitor, t5):
+    visitor.refusals = [502]
+    visitor.open(t5, text=SHORT)
+    visitor.page.route("**/encode", bad_gateway, times=1)
+    visitor.press("Layer 1, head 1")
+
+    expect(visitor.page.get_by_role("heading", name="Layer 0, head 0")).to_be_visible()
+    assert_out_of_date(visitor)
+
+
+@pytest.mark.parametrize(
+    ("view", "box"),
+    [("mask", "Text"), ("mask", "Target"), ("decoder", "Target")]
+    + [("patching", f"{role} {noun}") for role in ("Clean", "Corrupted") for noun in ("prompt", "answer")],
+)
+def test_a_refusal_names_its_text_box_and_leaves_no_older_result(visitor, t5, view, box):
+    visitor.refusals = [422]
+    visitor.follow(t5, view=view, text="Yes", target="Ja", clean="Yes", corrupted="No")
+    before = visitor.field(box).input_value()
+    visitor.type(box, "river " * 2100)
+
+    expect(visitor.alert).to_contain_text(f"The {box.lower()} is over the server's limit of 2048 tokens. Shorten it")
+    assert ("Cut at" in visitor.alert.inner_text()) == box.endswith(("Text", "prompt"))
+    expect(visitor.results).to_be_hidden()
+    visitor.type(box, before)
+    expect(visitor.results).to_be_visible()
+
+
+def test_the_ranking_and_small_maps_of_another_text_go_if_theirs_fail(visitor, t5):
+    def fail_all_but_one_head(route):
+        if "output_qkv" in route.request.post_data:
+            route.continue_()
+        else:
+            bad_gateway(route)
+
+    visitor.refusals = [502]
+    visitor.open(t5, text=TEXT)
+    visitor.page.route("**/encode", fail_all_but_one_head)
+    visitor.type("Text", SHORT)
+
+    expect(visitor.figure(WEIGHTS)).to_be_visible()
+    expect(visitor.group("Heads in order")).to_be_hidden()
+    expect(visitor.page.locator(".overview canvas:visible")).to_have_count(0)
 
 
 @pytest.mark.parametrize("part", ["/info", "/bias", '"dtype"', '"query_positions"'])
@@ -181,6 +225,23 @@ def test_a_server_that_needs_no_key_any_more_is_taken_up(visitor, restartable, t
     assert_shows(visitor, restartable, SHORT)
 
 
+def test_a_changed_key_and_a_dropped_one_are_noticed_on_focus(visitor, restartable, tiny_bundle):
+    restartable.serve(tiny_bundle, api_key=KEY)
+    visitor.open(restartable, text=SHORT)
+    visitor.unlock()
+
+    restartable.serve(tiny_bundle, api_key="another")
+    visitor.come_back_to_the_window()
+    expect(visitor.alert).to_have_text("The server did not accept this API key.")
+    visitor.unlock("another")
+    expect(visitor.field("API key")).to_be_hidden()
+    expect(visitor.page.locator(".curl")).to_contain_text("T5SERVE_API_KEY")
+
+    restartable.serve(tiny_bundle)
+    visitor.come_back_to_the_window()
+    expect(visitor.page.locator(".curl")).not_to_contain_text("T5SERVE_API_KEY")
+
+
 def test_the_key_prompt_comes_into_view_on_a_scrolled_page(visitor, restartable, tiny_bundle):
     visitor.refusals = [401]
     visitor.page.set_viewport_size(PHONE)
@@ -202,7 +263,7 @@ def test_the_advice_on_a_long_text_names_the_pages_own_control(visitor, locked):
 
     advice = "The text is over the server's limit of 64 tokens. Shorten it, or tick “Cut at the length limit”."
     expect(visitor.alert).to_have_text(advice)
-    assert_out_of_date(visitor)
+    expect(visitor.results).to_be_hidden()
 
     # The small maps are now over the limit on a reply, and have to come in parts.
     visitor.field("Cut at the length limit").check()

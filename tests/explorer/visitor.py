@@ -33,6 +33,12 @@ DARKNESS = """canvas => {
     return JSON.stringify(count(canvas.height, (y) => count(canvas.width, (x) => pixel(y * canvas.width + x))));
 }"""
 
+IS_SCROLLED_TO = """node => {
+    const scroller = node.closest(".scroller");
+    const [inner, outer] = [node.getBoundingClientRect(), scroller.getBoundingClientRect()];
+    return scroller.scrollTop > 0 && outer.top <= inner.top && inner.bottom <= outer.bottom + 1;
+}"""
+
 
 def number(text):
     """The last one in the text."""
@@ -58,6 +64,11 @@ def looks_like(drawn, weights):
 
 def texts_of(svg_path):
     return [plain(node.text) for node in ElementTree.parse(svg_path).findall(".//{*}text")]
+
+
+def is_scrolled_to(node):
+    """Whether the box that holds the node has to scroll to show it, and has done so."""
+    return node.evaluate(IS_SCROLLED_TO)
 
 
 class Visitor:
@@ -167,6 +178,12 @@ class Visitor:
         with self.page.expect_download() as download:
             self.button(button_name).click()
         return download.value
+
+    def save_body(self, folder):
+        """Save the curl command's body under the name that the page gives it. Returns that name."""
+        download = self.save(re.compile("Save request"))
+        download.save_as(folder / download.suggested_filename)
+        return download.suggested_filename
 
     def hold(self, pattern="**/encode"):
         """Keep such requests unanswered. Returns a function that lets them through."""

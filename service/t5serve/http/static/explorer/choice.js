@@ -4,7 +4,7 @@
 
 import { isolated, shortened } from "./format.js";
 import { clamp, indexOfLargest } from "./matrix.js";
-import { state, wasJustGiven } from "./state.js";
+import { DEFAULTS, resolve, valueOf, wasJustGiven } from "./state.js";
 
 const quoted = (text) => `“${isolated(shortened(text, 40))}”`;
 
@@ -16,8 +16,13 @@ export class Choice {
     if (wasJustGiven(name)) this.notes.add(note);
   }
 
+  /** A note on values that this model cannot use, if any of them is set. */
+  ignore(names, note) {
+    for (const name of names.filter(valueOf)) this.objectTo(name, note);
+  }
+
   text(name) {
-    return state[name];
+    return valueOf(name);
   }
 
   flag(name) {
@@ -26,33 +31,44 @@ export class Choice {
 
   /** One of `allowed`, else the first of them. */
   option(name, allowed) {
-    if (allowed.includes(state[name])) return state[name];
-    this.objectTo(name, `There is no ${name} ${quoted(state[name])} here. Showing ${allowed[0]}.`);
+    if (allowed.includes(valueOf(name))) return valueOf(name);
+    this.objectTo(
+      name,
+      `There is no ${name} ${quoted(valueOf(name))} here. Showing ${allowed[0]}.`,
+    );
     return allowed[0];
   }
 
-  number(name, min, max) {
-    return this.#fitted(name, Number(state[name]), min, max);
+  /** A number from `min` to `max`. What is no number at all gives the default, or `fallback`. */
+  number(name, min, max, { fallback = DEFAULTS[resolve(name)], round = Number } = {}) {
+    const typed = valueOf(name);
+    const given = typed.trim() === "" ? NaN : Number(typed);
+    const value = clamp(round(Number.isNaN(given) ? fallback : given), min, max);
+    if (value !== given) {
+      const rule = `The ${resolve(name).replaceAll("_", " ")} must be from ${min} to ${max}`;
+      this.objectTo(name, `${rule}, not ${quoted(typed)}. Showing ${value}.`);
+    }
+    return value;
   }
 
-  wholeNumber(name, min, max) {
-    return this.#fitted(name, Math.round(Number(state[name])), min, max);
+  wholeNumber(name, min, max, fallback) {
+    return this.number(name, min, max, { fallback, round: Math.round });
   }
 
-  index(name, count) {
-    return this.wholeNumber(name, 0, count - 1);
+  index(name, count, fallback) {
+    return this.wholeNumber(name, 0, count - 1, fallback);
   }
 
   /** The chosen key or, while there is none, the strongest in a query's `weights`. */
   key(name, weights) {
-    if (state[name] === "") return indexOfLargest(weights);
-    return this.index(name, weights.length);
+    const strongest = indexOfLargest(weights);
+    return valueOf(name) === "" ? strongest : this.index(name, weights.length, strongest);
   }
 
   /** A set of heads, each named layer.head. `sizes` has num_layers and num_heads. */
   heads(name, sizes) {
     const heads = new Set();
-    for (const asked of state[name].split("_").filter(Boolean)) {
+    for (const asked of valueOf(name).split("_").filter(Boolean)) {
       const [, layer, head] = asked.match(/^(\d+)\.(\d+)$/) ?? [];
       if (Number(layer) < sizes.num_layers && Number(head) < sizes.num_heads) {
         heads.add(`${Number(layer)}.${Number(head)}`);
@@ -61,14 +77,5 @@ export class Choice {
       }
     }
     return heads;
-  }
-
-  #fitted(name, asked, min, max) {
-    const value = clamp(asked || 0, min, max);
-    if (value !== Number(state[name])) {
-      const rule = `The ${name.replaceAll("_", " ")} must be from ${min} to ${max}`;
-      this.objectTo(name, `${rule}, not ${quoted(state[name])}. Showing ${value}.`);
-    }
-    return value;
   }
 }

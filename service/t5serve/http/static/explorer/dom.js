@@ -45,6 +45,15 @@ export function table(label, headings, rows) {
   return element("div", attributes, content);
 }
 
+/** Scrolls the box that holds `node`. Not scrollIntoView, which would also move the page. */
+export function scrollWithinBox(node) {
+  const scroller = node.closest(".scroller");
+  const outer = scroller.getBoundingClientRect();
+  const inner = node.getBoundingClientRect();
+  const isHidden = inner.top < outer.top || inner.bottom > outer.bottom;
+  if (isHidden) scroller.scrollTop += inner.top - outer.top - (outer.height - inner.height) / 2;
+}
+
 export function download(name, blob) {
   const href = URL.createObjectURL(blob);
   element("a", { href, download: name }).click();

@@ -34,6 +34,20 @@ export function bucketRange({ min, max }) {
   return `${signed(min)} to ${signed(max)}`;
 }
 
+/** A rough length of time. */
+export function duration(seconds) {
+  if (seconds < 90) return `${Math.ceil(seconds)} s`;
+  if (seconds < 90 * 60) return `${Math.round(seconds / 60)} min`;
+  return `${(seconds / 3600).toFixed(1)} h`;
+}
+
+/** Eight hex digits, by FNV-1a, since browsers offer their own hashes only to HTTPS and localhost. */
+export function digestOf(text) {
+  let hash = 0x811c9dc5;
+  for (const byte of new TextEncoder().encode(text)) hash = Math.imul(hash ^ byte, 0x01000193);
+  return (hash >>> 0).toString(16).padStart(8, "0");
+}
+
 export function shortened(text, maxCharacters) {
   const characters = [...text];
   if (characters.length <= maxCharacters) return text;

@@ -1,15 +1,22 @@
 // The explorer. `render` draws the whole page from the state and the replies, after every change.
 //
 // A view is {controls, results, draw(choice)}. `draw` asks for the replies that it needs, and keeps
-// the last ones on show until those come. It returns {request, isCurrent}, and `isPartial` while
-// current results still come in parts.
+// the last ones on show until those come. It returns:
+//
+//   input       all that the user gave and that the results depend on
+//   isCurrent   whether the results are those of the state
+//   isPartial   whether current results still come in parts
+//   request     for the curl command, if there is one
+//   problem     why the input allows no results, if so
 
 import { Choice } from "./choice.js";
-import { box, button, element, memoized } from "./dom.js";
+import { box, button, element, memoized, scrollWithinBox } from "./dom.js";
 import { darkMode } from "./drawing/colours.js";
+import { keepFocus } from "./focus.js";
 import { counted } from "./format.js";
 import { showMessages } from "./messages.js";
 import { curlCard } from "./parts/curl.js";
+import { hasKey } from "./server/api.js";
 import { ask, checkServer, finishAsking } from "./server/replies.js";
 import { INFO } from "./server/requests.js";
 import { change, redraw, stateAddress, watch } from "./state.js";
@@ -30,6 +37,7 @@ const VIEWS = [
 const byId = (id) => document.getElementById(id);
 
 let servedInfo = null;
+let revealed = new WeakSet();
 let serverChange = null; // {note, address}, with the state's address at that moment
 
 function withName(info) {
@@ -40,8 +48,10 @@ function withName(info) {
 /** Everything that belongs to one model. Another model, or another theme, gets a new page. */
 const buildPage = memoized((info) => {
   const sizes = `${counted(info.num_layers, "layer")} of ${counted(info.num_heads, "head")}`;
-  byId("model").textContent = `${info.model} · ${sizes} · ${info.precision}`;
+  const model = info.adapter ? `${info.model} with ${info.adapter}` : info.model;
+  byId("model").textContent = `${model} · ${sizes} · ${info.precision}`;
   document.title = `${info.name} · t5serve explorer`;
+  if (hasKey()) checkServer(); // this server may not need it
 
   const views = new Map();
   const tabs = element("nav", { "aria-label": "Views" });
@@ -50,7 +60,12 @@ const buildPage = memoized((info) => {
     const view = create(info);
     const tab = button(title, () => change({ view: name }));
     tabs.append(tab);
-    views.set(name, { ...view, tab, results: box("results empty", view.results) });
+    views.set(name, {
+      ...view,
+      tab,
+      results: box("results empty", view.results),
+      shownInput: null,
+    });
   }
   const viewControls = element("div");
   const curl = curlCard();
@@ -60,15 +75,15 @@ const buildPage = memoized((info) => {
     for (const other of views.values()) other.tab.ariaCurrent = other === view;
     viewControls.replaceChildren(...view.controls);
     byId("results").replaceChildren(view.results, curl.node);
+    revealed = new WeakSet();
   });
 
   return (choice) => {
     const view = views.get(choice.option("view", [...views.keys()]));
     open(view);
     const drawn = view.draw(choice);
-    if (drawn.isCurrent) view.results.classList.remove("empty");
     curl.draw(drawn.request);
-    return drawn;
+    return { ...drawn, view };
   };
 });
 
@@ -90,13 +105,31 @@ function noteServerChange(info, choice) {
   if (serverChange) choice.notes.add(serverChange.note);
 }
 
-function markResults({ isCurrent, isPartial }) {
+/** Old results are dimmed while new ones load. If those fail, the results of another input go. */
+function markResults({ view, input, isCurrent, isPartial }, failure) {
   byId("results").classList.toggle("stale", !isCurrent);
+  byId("results").classList.toggle("failed", Boolean(failure));
   for (const saveButton of document.querySelectorAll(".results .save")) {
     saveButton.disabled = !isCurrent || isPartial;
   }
+  if (!view) return;
+  if (isCurrent) {
+    view.shownInput = JSON.stringify(input);
+    view.results.classList.remove("empty");
+  } else if (failure && view.shownInput !== JSON.stringify(input)) {
+    view.results.classList.add("empty");
+  }
 }
 
+/** Scrolls to each row or token that a sentence points to, once, so that the user can scroll away. */
+function reveal() {
+  for (const node of document.querySelectorAll("[data-reveal]")) {
+    if (!revealed.has(node)) scrollWithinBox(node);
+    revealed.add(node);
+  }
+}
+
+/** Returns whether every reply has come, with no failure. */
 function render() {
   const choice = new Choice();
   const info = ask(INFO, withName);
@@ -106,10 +139,13 @@ function render() {
     const drawPage = buildPage(info, darkMode.matches);
     drawn = drawPage(choice);
   }
-  markResults(drawn);
-  showMessages(finishAsking(), info, choice, drawn);
+  const progress = finishAsking();
+  markResults(drawn, progress.failure);
+  reveal();
+  showMessages(progress, info, choice, drawn);
+  return !progress.isBusy && !progress.failure;
 }
 
 darkMode.addEventListener("change", redraw);
 addEventListener("focus", checkServer); // the visitor may be back from restarting the server
-watch(render);
+watch(() => keepFocus(render));

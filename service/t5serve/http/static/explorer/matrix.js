@@ -45,19 +45,31 @@ export function logSumExp(scores) {
   return largest + Math.log(sum);
 }
 
-/** Each block keeps its value farthest from 0, where a mean would wash out a thin line. */
+/**
+ * Each block keeps its value farthest from 0, where a mean would wash out a thin line. NaN is a cell
+ * with no value.
+ */
 export function shrink(matrix, maxRows, maxColumns) {
   if (matrix.rows <= maxRows && matrix.columns <= maxColumns) return matrix;
   const small = zeros(Math.min(matrix.rows, maxRows), Math.min(matrix.columns, maxColumns));
+  small.values.fill(NaN);
   for (let row = 0; row < matrix.rows; row++) {
     const from = rowOf(matrix, row);
     const to = rowOf(small, Math.floor((row * small.rows) / matrix.rows));
     for (let column = 0; column < matrix.columns; column++) {
       const block = Math.floor((column * small.columns) / matrix.columns);
-      if (Math.abs(from[column]) > Math.abs(to[block])) to[block] = from[column];
+      const isStronger = Number.isNaN(to[block]) || Math.abs(from[column]) > Math.abs(to[block]);
+      if (isStronger) to[block] = from[column];
     }
   }
   return small;
+}
+
+/** A copy with NaN above the diagonal. */
+export function lowerTriangle(matrix) {
+  const lower = { ...matrix, values: Float32Array.from(matrix.values) };
+  for (let row = 0; row < matrix.rows; row++) rowOf(lower, row).fill(NaN, row + 1);
+  return lower;
 }
 
 /** The magnitude that a `share` of the values stay under, from a sample of them. */

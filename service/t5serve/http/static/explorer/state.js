@@ -3,7 +3,7 @@
 //
 // Values are strings, just as they were typed or linked. choice.js fits them to the model.
 
-const DEFAULTS = {
+export const DEFAULTS = {
   view: "attention",
   text: "The ferry stopped in port because the river had frozen.",
   truncate: "false",
@@ -12,15 +12,21 @@ const DEFAULTS = {
   head: "0",
   query: "0",
   key: "", // the query's strongest key
-  masked_key: "", // the same in the decoder's masked attention
   picks: "query", // what a press on a token chooses
   mark: "true", // whether a saved figure marks the cell, if one was chosen
   rank: "pair",
   reverse: "false",
   stack: "encoder",
   length: "16",
+  bias_query: null,
+  bias_key: null,
   target: "",
   max_new_tokens: "", // the server's default
+  decoder_layer: null,
+  decoder_head: null,
+  step: null,
+  cross_key: null,
+  masked_key: "", // the step's strongest key
   maps: "cross", // which of the decoder's attentions the small maps show
   switches: "encoder", // whose heads Heads off shows
   off: "", // the heads that are off, as layer.head_layer.head
@@ -35,10 +41,24 @@ const DEFAULTS = {
   patch_column: "", // a token or a head; the patch that restores most
 };
 
+// Other views start from what was chosen in Attention, and keep their own choices apart from it.
+const INHERITS_FROM = {
+  bias_query: "query",
+  bias_key: "key",
+  decoder_layer: "layer",
+  decoder_head: "head",
+  step: "query",
+  cross_key: "key",
+};
+
 const GESTURE_PAUSE_MS = 1000;
 const HISTORY_RETRY_MS = 10_000;
 
 export const state = { ...DEFAULTS };
+
+/** The name that holds this value: its own, or while that is null, the one that it inherits from. */
+export const resolve = (name) => (state[name] === null ? INHERITS_FROM[name] : name);
+export const valueOf = (name) => state[resolve(name)];
 
 let onChange;
 let lastGesture = null;
@@ -55,7 +75,7 @@ function readAddress() {
 }
 
 /** Whether the last step set this value. If not, it may be left from another view or text. */
-export const wasJustGiven = (name) => givenNames.includes(name);
+export const wasJustGiven = (name) => givenNames.includes(resolve(name));
 
 export function stateAddress() {
   const changed = Object.entries(state).filter(([name, value]) => value !== DEFAULTS[name]);

@@ -4,27 +4,34 @@
 //   text(text, x, y, {colour, align, isTurned, size, isBold})   y is the middle of the line
 //   rectangle(box, {fill, stroke, strokeWidth})
 //   path(data, {fill, stroke})                                  data as in SVG
-//   cells(matrix, scale, theme, box)
+//   cells(matrix, scale, theme, box)                            NaN is left transparent
 
 import { SVG_NAMESPACE, element, fill } from "../dom.js";
 import { at, shrink } from "../matrix.js";
 import { coloursOf, levelOf, pageTheme } from "./colours.js";
 
-const FONT_FAMILY = "Helvetica, Arial, sans-serif";
+// resvg draws no text unless a family is installed, so the usual ones of Linux are named too.
+const FONT_FAMILY = "Helvetica, Arial, 'Liberation Sans', 'DejaVu Sans', sans-serif";
 const FONT_SIZE = 12;
 const BASELINE = 0.35; // below the middle of a line, in font sizes
 const MAX_VECTOR_CELLS = 100 * 100; // more go into an SVG as one picture
+const PICTURE_PIXEL_RATIO = 4;
+const XLINK_NAMESPACE = "http://www.w3.org/1999/xlink"; // older renderers know no plain href
 
+const fontOf = (size, isBold) => `${isBold ? "bold" : ""} ${size}px ${FONT_FAMILY}`;
 const ruler = element("canvas").getContext("2d");
-ruler.font = `${FONT_SIZE}px ${FONT_FAMILY}`;
 
-export const widthOf = (text) => ruler.measureText(text).width;
+export function widthOf(text, isBold = false) {
+  ruler.font = fontOf(FONT_SIZE, isBold);
+  return ruler.measureText(text).width;
+}
 
 /** A pixel for each value. */
 export function paintPixels(canvas, { rows, columns, values }, scale, theme = pageTheme()) {
   const ramp = theme[scale.ramp];
   const image = new ImageData(columns, rows);
   for (let i = 0; i < values.length; i++) {
+    if (Number.isNaN(values[i])) continue;
     const colour = ramp[levelOf(scale, values[i])];
     image.data[4 * i] = colour[0];
     image.data[4 * i + 1] = colour[1];
@@ -37,10 +44,14 @@ export function paintPixels(canvas, { rows, columns, values }, scale, theme = pa
   return canvas;
 }
 
-/** The matrix as a picture with no more pixels than the box has. */
-function pictureOf(matrix, scale, theme, { width, height }, pixelRatio) {
-  const visible = shrink(matrix, Math.ceil(height * pixelRatio), Math.ceil(width * pixelRatio));
-  return paintPixels(element("canvas"), visible, scale, theme);
+/** The matrix as a picture of `width` by `height` whole pixels, in which no row or column is lost. */
+function pictureOf(matrix, scale, theme, width, height) {
+  const pixels = paintPixels(element("canvas"), shrink(matrix, height, width), scale, theme);
+  const picture = element("canvas", { width, height });
+  const context = picture.getContext("2d");
+  context.imageSmoothingEnabled = false;
+  context.drawImage(pixels, 0, 0, width, height);
+  return picture;
 }
 
 const outlineOf = ({ left, top, width, height }) => `M${left},${top}h${width}v${height}h${-width}z`;
@@ -50,7 +61,6 @@ export function canvasPen(canvas, width, height, pixelRatio) {
   canvas.height = Math.round(height * pixelRatio);
   const context = canvas.getContext("2d");
   context.scale(pixelRatio, pixelRatio);
-  context.imageSmoothingEnabled = false;
 
   function path(data, { fill, stroke, strokeWidth = 1 }) {
     const outline = new Path2D(data);
@@ -66,15 +76,20 @@ export function canvasPen(canvas, width, height, pixelRatio) {
       context.save();
       context.translate(x, y);
       if (isTurned) context.rotate(-Math.PI / 2);
-      context.font = `${isBold ? "bold" : ""} ${size}px ${FONT_FAMILY}`;
+      context.font = fontOf(size, isBold);
       context.textAlign = align.replace("middle", "center");
       context.fillStyle = colour;
       context.fillText(text, 0, BASELINE * size);
       context.restore();
     },
     cells(matrix, scale, theme, box) {
-      const picture = pictureOf(matrix, scale, theme, box, pixelRatio);
-      context.drawImage(picture, box.left, box.top, box.width, box.height);
+      const toPixels = (length) => Math.round(length * pixelRatio);
+      const [left, top] = [box.left, box.top].map(toPixels);
+      const [width, height] = [box.width, box.height].map((side) => Math.max(1, toPixels(side)));
+      context.save();
+      context.resetTransform();
+      context.drawImage(pictureOf(matrix, scale, theme, width, height), left, top);
+      context.restore();
     },
   };
 }
@@ -104,22 +119,29 @@ export function svgPen(width, height) {
     const group = add(root, "g", { transform, "shape-rendering": "crispEdges" });
     for (let y = 0; y < matrix.rows; y++) {
       for (let x = 0; x < matrix.columns; x++) {
-        const { ground } = coloursOf(scale, at(matrix, y, x), theme);
+        const value = at(matrix, y, x);
+        if (Number.isNaN(value)) continue;
+        const { ground } = coloursOf(scale, value, theme);
         add(group, "rect", { x, y, width: 1, height: 1, fill: ground });
       }
     }
   }
 
+  /** Some renderers smooth a picture whatever it asks for. With many pixels to a cell, that cannot blur it. */
   function pictureCells(matrix, scale, theme, box) {
-    add(root, "image", {
+    const enlarged = (count, length) => count * Math.ceil((PICTURE_PIXEL_RATIO * length) / count);
+    const width = enlarged(matrix.columns, box.width);
+    const height = enlarged(matrix.rows, box.height);
+    const image = add(root, "image", {
       x: box.left,
       y: box.top,
       width: box.width,
       height: box.height,
       preserveAspectRatio: "none",
-      "image-rendering": "pixelated",
-      href: pictureOf(matrix, scale, theme, box, 3).toDataURL(),
+      "image-rendering": "optimizeSpeed",
     });
+    const picture = pictureOf(matrix, scale, theme, width, height);
+    image.setAttributeNS(XLINK_NAMESPACE, "xlink:href", picture.toDataURL());
   }
 
   return {

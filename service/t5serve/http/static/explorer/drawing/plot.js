@@ -1,23 +1,27 @@
 // Lays out and draws a heat map, with its labels and its colour bar. A plot has:
 //
-//   matrix, scale, scaleTitle
+//   matrix, scale, scaleTitle   NaN in the matrix is a cell that has no value yet
 //   rowLabels, columnLabels     without them, the axes are numbered
+//   pinnedColumns               those whose labels are drawn first, whole and in bold
 //   rowTitle, columnTitle       both or neither
 //   causal                      whether the cells above the diagonal are masked
-//   numKnown                    how many cells, in row order, have a value yet; without it, all
 //   cellText(value)             what is written in a cell that is large enough
 //   cellName(row, column), valueText(row, column)      for the readout
-//   title, model, reply, texts  for a saved figure: see figure.js
+//   title, model, text, caption for a saved figure: see figure.js
+//
+// Nothing but a cell's number is drawn over the cells, since a column can be one pixel wide.
 
 import { isolated, shortened } from "../format.js";
-import { at, range } from "../matrix.js";
+import { at, lowerTriangle, range, shrink } from "../matrix.js";
 import { NUM_LEVELS, coloursOf } from "./colours.js";
 import { widthOf } from "./pens.js";
 
 export const LINE = 13; // the room that one label takes across its axis
 const AXIS_TITLE = 20;
+const FRAME = 2; // from the cells to the outer edge of their frame
+const RIGHT_MARGIN = 7; // for half of the last column's label
 const TICK = 4;
-const LABEL_GAP = TICK + 5;
+const LABEL_GAP = FRAME + TICK + 4;
 const MAX_CELL = 52;
 const MIN_CELL_WITH_TEXT = 18;
 const MIN_CURSOR = 7;
@@ -29,7 +33,7 @@ const ROUND_STEPS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000];
 const rowText = (label, index) => `${label} (${index})`;
 const columnText = (label, index) => `(${index}) ${label}`;
 
-/** {index, text} for every label if they fit along `length`, else for round positions. */
+/** {index, text} for every label if they fit along `length`, else for round positions and the last. */
 function ticksOf(labels, count, length, maxCharacters, numbered = rowText) {
   const cell = length / count;
   const labelAt = (index) => isolated(shortened(labels[index], maxCharacters));
@@ -37,14 +41,40 @@ function ticksOf(labels, count, length, maxCharacters, numbered = rowText) {
 
   const gap = labels ? 2 * LINE : widthOf(String(count)) + LABEL_GAP;
   const step = ROUND_STEPS.find((size) => size * cell >= gap) ?? count;
-  const ticks = [];
-  for (let index = 0; index < count; index += step) {
-    ticks.push({ index, text: labels ? numbered(labelAt(index), index) : String(index) });
-  }
-  return ticks;
+  const round = range(count).filter((index) => index % step === 0);
+  if (!labels) return round.map((index) => ({ index, text: String(index) }));
+
+  // </s> often takes much of the weight. With no label, its column would look like a border.
+  const last = count - 1;
+  const indices = [...round.filter((index) => (last - index) * cell >= LINE), last];
+  return indices.map((index) => ({ index, text: numbered(labelAt(index), index) }));
 }
 
-const widest = (ticks) => Math.ceil(Math.max(...ticks.map((tick) => widthOf(tick.text))));
+/** The ticks of the pinned columns, and of the others wherever those leave room. */
+function columnTicksOf({ matrix, columnLabels, pinnedColumns = [] }, length, maxCharacters) {
+  const cell = length / matrix.columns;
+  const pinned = pinnedColumns.map((index) => {
+    const label = columnLabels[index];
+    return { index, text: cell >= LINE ? label : columnText(label, index), isBold: true };
+  });
+  const others = ticksOf(columnLabels, matrix.columns, length, maxCharacters, columnText);
+  const ticks = [];
+  for (const tick of [...pinned, ...others]) {
+    const isClear = ticks.every((other) => Math.abs(other.index - tick.index) * cell >= LINE);
+    if (isClear) ticks.push(tick);
+  }
+  return ticks.sort((a, b) => a.index - b.index);
+}
+
+function widest(ticks) {
+  return Math.ceil(Math.max(...ticks.map((tick) => widthOf(tick.text, tick.isBold))));
+}
+
+/** The least distance between two neighbouring ticks, in cells. */
+function tickStep(ticks) {
+  if (ticks.length === 1) return 1;
+  return Math.min(...ticks.slice(1).map((tick, before) => tick.index - ticks[before].index));
+}
 
 /** Where everything lies in a plot that is `width` wide, and starts at `corner`. */
 export function layOut(plot, width, maxCharacters, corner = { left: 0, top: 0 }) {
@@ -53,7 +83,8 @@ export function layOut(plot, width, maxCharacters, corner = { left: 0, top: 0 })
 
   // The labels' width decides the cells' size, and that decides which labels fit. Twice settles it.
   let rowTicks = ticksOf(plot.rowLabels, rows, Infinity, maxCharacters);
-  const roomBeside = (ticks) => Math.max(1, width - margin - widest(ticks) - LABEL_GAP - 2);
+  const roomBeside = (ticks) =>
+    Math.max(1, width - margin - widest(ticks) - LABEL_GAP - RIGHT_MARGIN);
   rowTicks = ticksOf(plot.rowLabels, rows, roomBeside(rowTicks), maxCharacters);
   const room = roomBeside(rowTicks);
 
@@ -63,15 +94,34 @@ export function layOut(plot, width, maxCharacters, corner = { left: 0, top: 0 })
   const cellWidth = Math.min(room / columns, Math.max(square, MIN_CELL_WITH_TEXT));
 
   const across = cellWidth * columns;
-  const columnTicks = ticksOf(plot.columnLabels, columns, across, maxCharacters, columnText);
-  const tickSpacing = cellWidth * (columnTicks[1]?.index ?? 1);
-  const isTurned = widest(columnTicks) + 2 > tickSpacing;
+  const columnTicks = columnTicksOf(plot, across, maxCharacters);
+  const isTurned = widest(columnTicks) + 2 > cellWidth * tickStep(columnTicks);
   const left = corner.left + margin + widest(rowTicks) + LABEL_GAP;
   const top = corner.top + margin + (isTurned ? widest(columnTicks) : LINE) + LABEL_GAP;
   const grid = { left, top, width: across, height: cellHeight * rows };
   const height = Math.ceil(top + grid.height + COLOUR_BAR.room);
   const ticks = { rowTicks, columnTicks, isTurned };
   return { corner, left, top, height, room, grid, cellWidth, cellHeight, ...ticks };
+}
+
+/** How many rows and columns are drawn. Each gets at least one CSS pixel, on any screen. */
+function resolutionOf({ matrix }, { grid }) {
+  const rows = Math.min(matrix.rows, Math.round(grid.height));
+  const columns = Math.min(matrix.columns, Math.round(grid.width));
+  return [rows, columns];
+}
+
+/** What a reader must know of a map that has more cells than pixels. Else an empty string. */
+export function poolingNote(plot, layout) {
+  const [rows, columns] = resolutionOf(plot, layout);
+  const down = Math.ceil(plot.matrix.rows / rows);
+  const across = Math.ceil(plot.matrix.columns / columns);
+  if (down * across === 1) return "";
+  return `Each pixel shows the value farthest from 0 among up to ${down} × ${across} cells.`;
+}
+
+export function outset({ left, top, width, height }, by) {
+  return { left: left - by, top: top - by, width: width + 2 * by, height: height + 2 * by };
 }
 
 function middleOf(layout, row, column) {
@@ -94,7 +144,7 @@ function drawCellTexts(pen, plot, layout, theme) {
   for (const row of range(plot.matrix.rows)) {
     for (const column of range(plot.causal ? row + 1 : plot.matrix.columns)) {
       const value = at(plot.matrix, row, column);
-      cells.push({ row, column, value, text: plot.cellText(value) });
+      if (!Number.isNaN(value)) cells.push({ row, column, value, text: plot.cellText(value) });
     }
   }
   if (cells.some((cell) => widthOf(cell.text) + 2 > layout.cellWidth)) return;
@@ -104,23 +154,13 @@ function drawCellTexts(pen, plot, layout, theme) {
   }
 }
 
-/** Covers the cells above the diagonal with upright stripes. */
-function drawMask(pen, plot, { grid, cellWidth, cellHeight }, theme) {
-  const stairs = `v${cellHeight}h${cellWidth}`.repeat(plot.matrix.rows - 1);
-  pen.path(`M${grid.left + cellWidth},${grid.top}${stairs}V${grid.top}z`, { fill: theme.ground });
+/** Upright stripes above the diagonal. */
+function drawMask(pen, { grid, cellWidth, cellHeight }, theme) {
   let stripes = "";
   for (let x = cellWidth + HATCH_SPACING / 2; x < grid.width; x += HATCH_SPACING) {
     stripes += `M${grid.left + x},${grid.top}v${Math.floor(x / cellWidth) * cellHeight}`;
   }
   pen.path(stripes, { stroke: theme.line });
-}
-
-/** Covers the cells that have no value yet. */
-function drawUnknown(pen, { matrix, numKnown }, { grid, cellWidth, cellHeight }, theme) {
-  const left = grid.left + (numKnown % matrix.columns) * cellWidth;
-  const top = grid.top + Math.floor(numKnown / matrix.columns) * cellHeight;
-  const corner = `H${grid.left + grid.width}V${grid.top + grid.height}H${grid.left}`;
-  pen.path(`M${left},${top}${corner}V${top + cellHeight}H${left}z`, { fill: theme.line });
 }
 
 function drawAxes(pen, plot, layout, theme) {
@@ -129,15 +169,16 @@ function drawAxes(pen, plot, layout, theme) {
   let ticks = "";
   for (const { index, text } of layout.rowTicks) {
     const [, y] = middleOf(layout, index, 0);
-    ticks += `M${grid.left},${y}h${-TICK}`;
+    ticks += `M${grid.left - FRAME},${y}h${-TICK}`;
     pen.text(text, grid.left - LABEL_GAP + 1, y, { colour, align: "end" });
   }
-  for (const { index, text } of layout.columnTicks) {
+  for (const { index, text, isBold } of layout.columnTicks) {
     const [x] = middleOf(layout, 0, index);
-    ticks += `M${x},${grid.top}v${-TICK}`;
-    const furthest = grid.left + layout.room - widthOf(text) / 2;
-    if (layout.isTurned) pen.text(text, x, grid.top - LABEL_GAP + 1, { colour, isTurned: true });
-    else pen.text(text, Math.min(x, furthest), grid.top - 12, { colour, align: "middle" });
+    ticks += `M${x},${grid.top - FRAME}v${-TICK}`;
+    const furthest = grid.left + layout.room - widthOf(text, isBold) / 2;
+    const style = { colour, isBold };
+    if (layout.isTurned) pen.text(text, x, grid.top - LABEL_GAP + 1, { ...style, isTurned: true });
+    else pen.text(text, Math.min(x, furthest), grid.top - 13, { ...style, align: "middle" });
   }
   pen.path(ticks, { stroke: theme.muted });
   if (!plot.rowTitle) return;
@@ -160,7 +201,7 @@ function drawColourBar(pen, plot, { corner, grid, room }, theme) {
   const furthest = Math.max(corner.left, bar.left + room - widthOf(title)); // on a phone
   pen.text(title, Math.min(bar.left, furthest), top - 10, { colour });
   pen.cells(levels, byLevel, theme, bar);
-  pen.rectangle(bar, { stroke: theme.line });
+  pen.rectangle(outset(bar, 0.5), { stroke: theme.line });
 
   for (const [value, label] of plot.scale.ticks) {
     const place = plot.scale.place(value);
@@ -172,11 +213,13 @@ function drawColourBar(pen, plot, { corner, grid, room }, theme) {
 }
 
 export function drawPlot(pen, plot, layout, theme) {
-  pen.cells(plot.matrix, plot.scale, theme, layout.grid);
-  if (plot.causal) drawMask(pen, plot, layout, theme);
-  pen.rectangle(layout.grid, { stroke: theme.line });
+  const { matrix, causal, scale } = plot;
+  if (causal) drawMask(pen, layout, theme);
+  if (matrix.values.includes(NaN)) pen.rectangle(layout.grid, { fill: theme.line });
+  const pooled = shrink(causal ? lowerTriangle(matrix) : matrix, ...resolutionOf(plot, layout));
+  pen.cells(pooled, scale, theme, layout.grid);
+  pen.rectangle(outset(layout.grid, FRAME - 0.5), { stroke: theme.line });
   drawCellTexts(pen, plot, layout, theme);
-  if (plot.numKnown < plot.matrix.values.length) drawUnknown(pen, plot, layout, theme);
   drawAxes(pen, plot, layout, theme);
   drawColourBar(pen, plot, layout, theme);
 }

@@ -86,7 +86,7 @@ export function biasCurves() {
     const buttons = range(table.columns).map((head) =>
       button([`Head ${head}`, chart(reply, table, head)], () => change({ head })),
     );
-    arrowsMoveFocus(buttons, buttons.length);
+    arrowsMoveFocus(buttons);
     node.replaceChildren(...buttons);
     return buttons;
   });

@@ -2,11 +2,10 @@
 
 import { box, button, element, hint, memoized } from "../dom.js";
 import { holdRequests } from "../server/replies.js";
-import { MAX_BIAS_SCALE } from "../server/requests.js";
+import { MAX_BIAS_SCALE, defaultMaxNewTokens } from "../server/requests.js";
 import { adjust, change } from "../state.js";
 
 const TYPING_PAUSE_MS = 250;
-const NO_ATTENTION_CELL = { query: 0, key: "", masked_key: "" };
 
 /** `draw` takes the options as {value: text}, and returns the chosen value. */
 export function menu(label, name) {
@@ -74,11 +73,11 @@ export function numberField(label, name, attributes) {
   };
 }
 
-/** A new text has other tokens, so typing also lets go of the chosen cell, by setting `noCell`. */
-export function textBox(label, name, noCell, { beside, placeholder } = {}) {
+/** Typing also sets the values of `reset`. */
+export function textBox(label, name, { beside, placeholder, reset } = {}) {
   function oninput() {
     holdRequests(TYPING_PAUSE_MS);
-    adjust({ [name]: field.value, ...noCell });
+    adjust({ [name]: field.value, ...reset });
   }
   const attributes = { id: name, rows: 1, spellcheck: "false", dir: "auto", placeholder, oninput };
   const field = element("textarea", attributes);
@@ -106,7 +105,8 @@ function biasSlider() {
     draw(choice) {
       const factor = choice.number("bias_scale", 0, MAX_BIAS_SCALE);
       input.value = factor;
-      value.textContent = `× ${factor.toFixed(2)}`;
+      const isRound = Number(factor.toFixed(2)) === factor; // a link can give any digits
+      value.textContent = `× ${isRound ? factor.toFixed(2) : factor}`;
     },
   };
 }
@@ -129,7 +129,7 @@ export function readingControls(info) {
 /** The text, and how the encoder reads it. */
 export function sourceControls(info) {
   const reading = readingControls(info);
-  const text = textBox("Text", "text", NO_ATTENTION_CELL, { beside: reading.nodes });
+  const text = textBox("Text", "text", { beside: reading.nodes });
   return {
     node: text.node,
     draw(choice) {
@@ -143,12 +143,11 @@ export function sourceControls(info) {
 export function targetControls(info) {
   const isT5 = info.positions === "relative";
   const task = isT5 && hint("T5 is told its task in the text: “translate English to German: …”");
-  const maxTokens = info.limits.max_length;
-  const attributes = { max: maxTokens, placeholder: Math.min(64, maxTokens) };
+  const attributes = { max: info.limits.max_length, placeholder: defaultMaxNewTokens(info) };
   const limit = numberField("Most tokens", "max_new_tokens", attributes);
   const placeholder = "Leave this empty, and the model predicts one";
   const beside = [task, limit.node];
-  const target = textBox("Target", "target", NO_ATTENTION_CELL, { beside, placeholder });
+  const target = textBox("Target", "target", { beside, placeholder });
   return {
     node: target.node,
     draw(choice, input) {

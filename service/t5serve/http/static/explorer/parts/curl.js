@@ -1,11 +1,11 @@
 // The view's request as a command for a POSIX shell.
 
 import { button, card, download, element, memoized } from "../dom.js";
+import { digestOf } from "../format.js";
 import { hasKey, urlOf } from "../server/api.js";
 
 // A terminal takes a line of 4,096 bytes, and Linux an argument of 128 KiB.
 const MAX_INLINE_BYTES = 4000;
-const BODY_FILE = "request.json";
 
 /** A shell expands nothing between single quotes. A quote itself has to step outside them. */
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -20,12 +20,10 @@ function curlCommand(request, needsKey, data) {
 export function curlCard() {
   const command = element("pre", { class: "curl", tabindex: 0 });
   const outcome = element("span", { class: "hint", role: "status" });
-  const saveButton = button(`Save ${BODY_FILE}`, saveBody);
+  const saveButton = button("", () => download(file.name, file));
+  const node = card(["As a curl command", outcome, saveButton, button("Copy", copy)], command);
   let request;
-
-  function saveBody() {
-    download(BODY_FILE, new Blob([JSON.stringify(request.body)]));
-  }
+  let file; // the request's body
 
   async function copy() {
     try {
@@ -39,19 +37,24 @@ export function curlCard() {
   }
 
   const show = memoized((id, needsKey) => {
-    const body = quote(JSON.stringify(request.body ?? null));
-    const isLong = new Blob([body]).size > MAX_INLINE_BYTES;
-    const data = isLong ? `--data-binary @${BODY_FILE}` : `--data-raw ${body}`;
+    const body = JSON.stringify(request.body ?? null);
+    // The name follows the content, so that a command cannot send a file that was saved for another.
+    file = new File([body], `request-${digestOf(body)}.json`);
+    const isLong = new Blob([quote(body)]).size > MAX_INLINE_BYTES;
+    const data = isLong ? `--data-binary @${file.name}` : `--data-raw ${quote(body)}`;
     command.textContent = curlCommand(request, needsKey, data);
     outcome.textContent = isLong ? "The body is too long for a command, so it goes in a file." : "";
+    saveButton.textContent = `Save ${file.name}`;
     saveButton.hidden = !isLong;
   });
 
   return {
-    node: card(["As a curl command", outcome, saveButton, button("Copy", copy)], command),
+    node,
+    /** Without a request, there is no command. */
     draw(newRequest) {
       request = newRequest;
-      show(request.id, hasKey());
+      node.style.visibility = request ? "" : "hidden"; // it keeps its room, or the page would jump
+      if (request) show(request.id, hasKey());
     },
   };
 }

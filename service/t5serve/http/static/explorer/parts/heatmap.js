@@ -1,13 +1,13 @@
 // A plot on the page: hover for a value, and click or use the arrow keys to choose a cell.
 
-import { box, button, element, memoized } from "../dom.js";
+import { box, button, element, hint, memoized } from "../dom.js";
 import { WEIGHTS, pageTheme } from "../drawing/colours.js";
 import { savePng, saveSvg } from "../drawing/figure.js";
 import { canvasPen } from "../drawing/pens.js";
-import { cellBox, drawPlot, layOut } from "../drawing/plot.js";
+import { cellBox, drawPlot, layOut, poolingNote } from "../drawing/plot.js";
 import { briefWeight, named, weight } from "../format.js";
 import { at } from "../matrix.js";
-import { adjust, change, redraw, state } from "../state.js";
+import { adjust, change, redraw, state, valueOf } from "../state.js";
 import { moved } from "./keys.js";
 
 const MAX_LABEL_CHARACTERS = 12;
@@ -33,7 +33,7 @@ function describe(plot, row, column) {
 }
 
 /** Whether a figure marks its cell. While no column is chosen, the page picks the cell itself. */
-export const isMarked = (columnName) => state[columnName] !== "" && state.mark !== "false";
+export const isMarked = (columnName) => valueOf(columnName) !== "" && state.mark !== "false";
 
 /** `rowName` and `columnName` are the values of the state that hold the chosen cell. */
 export function heatmap(name, rowName = "query", columnName = "key") {
@@ -41,6 +41,7 @@ export function heatmap(name, rowName = "query", columnName = "key") {
   const cursor = box("cursor");
   const tooltip = element("div", { class: "tooltip", hidden: true });
   const readout = element("p", { class: "readout" });
+  const pooling = hint();
   const label = `${name}. The arrow keys choose a cell.`;
   const attributes = { class: "frame", tabindex: 0, role: "application", "aria-label": label };
   const frame = element("div", attributes, canvas, cursor);
@@ -49,6 +50,8 @@ export function heatmap(name, rowName = "query", columnName = "key") {
   const paint = memoized((plot, width, pixelRatio) => {
     const layout = layOut(plot, width, MAX_LABEL_CHARACTERS);
     drawPlot(canvasPen(canvas, width, layout.height, pixelRatio), plot, layout, pageTheme());
+    canvas.style.width = `${canvas.width / pixelRatio}px`; // or the browser would resample it
+    pooling.textContent = poolingNote(plot, layout);
     tooltip.hidden = true;
     return layout;
   });
@@ -109,18 +112,19 @@ export function heatmap(name, rowName = "query", columnName = "key") {
   frame.addEventListener("focus", () => (readout.ariaLive = "polite"));
   frame.addEventListener("blur", () => (readout.ariaLive = null));
   // Painting changes the frame's height, which the observer's own callback must not do.
+  const frameWidth = () => Math.floor(frame.getBoundingClientRect().width);
   const redrawOnNewWidth = memoized(() => requestAnimationFrame(redraw));
-  new ResizeObserver(() => redrawOnNewWidth(frame.clientWidth)).observe(frame);
+  new ResizeObserver(() => redrawOnNewWidth(frameWidth())).observe(frame);
 
   return {
-    node: element("figure", { "aria-label": name }, frame, readout, tooltip),
+    node: element("figure", { "aria-label": name }, frame, pooling, readout, tooltip),
     saveControls() {
       const title = "Frame the chosen cell in a saved figure, and give its value in the caption.";
       const mark = element("label", { title }, markBox, "Mark the cell");
       return box("controls", mark, saveButton("SVG", saveSvg), saveButton("PNG", savePng));
     },
     draw(plot, row, column) {
-      const layout = paint(plot, frame.clientWidth, devicePixelRatio);
+      const layout = paint(plot, frameWidth(), devicePixelRatio);
       shown = { plot, layout, cell: [row, column] };
       markBox.checked = isMarked(columnName);
       readout.textContent = describe(plot, row, column);

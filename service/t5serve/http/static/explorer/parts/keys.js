@@ -1,6 +1,6 @@
 // Moving through grids with the keyboard.
 
-import { clamp } from "../matrix.js";
+import { clamp, indexOfLargest } from "../matrix.js";
 import { holdRequests } from "../server/replies.js";
 
 const KEY_REPEAT_PAUSE_MS = 100;
@@ -36,18 +36,40 @@ export function setTabStop(buttons, chosen) {
   buttons.forEach((button, index) => (button.tabIndex = index === chosen ? 0 : -1));
 }
 
-/** Let the arrow keys move the focus among buttons that stand in rows of `columns`. */
-export function arrowsMoveFocus(buttons, columns, onMove = () => {}) {
-  const rows = buttons.length / columns;
+function nextInGrid(event, buttons, index, columns) {
+  const cell = [Math.floor(index / columns), index % columns];
+  const next = moved(event, cell, buttons.length / columns, columns);
+  return next && next[0] * columns + next[1];
+}
+
+/** Left and right follow the list. Up and down lead to the nearest button of another line. */
+function nextInList(event, buttons, index) {
+  const boxes = buttons.map((button) => button.getBoundingClientRect());
+  const lines = [...new Set(boxes.map((box) => box.top))];
+  const line = lines.indexOf(boxes[index].top);
+  const next = moved(event, [line, index], lines.length, buttons.length);
+  if (!next) return null;
+  const [nextLine, nextIndex] = next;
+  if (nextLine === line) return nextIndex;
+
+  const middle = (box) => box.left + box.width / 2;
+  const distance = (box) => Math.abs(middle(box) - middle(boxes[index]));
+  return indexOfLargest(
+    boxes.map((box) => (box.top === lines[nextLine] ? -distance(box) : -Infinity)),
+  );
+}
+
+/** Let the arrow keys move the focus among buttons: a grid of `columns`, or else a list that wraps. */
+export function arrowsMoveFocus(buttons, { columns, onMove } = {}) {
+  const findNext = columns ? nextInGrid : nextInList;
   setTabStop(buttons, 0);
   buttons.forEach((button, index) => {
     button.addEventListener("keydown", (event) => {
-      const cell = moved(event, [Math.floor(index / columns), index % columns], rows, columns);
-      if (!cell) return;
-      const next = cell[0] * columns + cell[1];
+      const next = findNext(event, buttons, index, columns);
+      if (next === null) return;
       setTabStop(buttons, next);
       buttons[next].focus();
-      onMove(next);
+      onMove?.(next);
     });
   });
 }

@@ -3,7 +3,7 @@
 import { box, element, table } from "../dom.js";
 import { fixed, named, percent } from "../format.js";
 import { isUnknown, sourceLabels } from "../labels.js";
-import { dot, rowOf } from "../matrix.js";
+import { dot, indexOfLargest, rowOf } from "../matrix.js";
 import { matrixOf } from "../server/safetensors.js";
 
 const NUM_NAMED = 3;
@@ -39,8 +39,10 @@ export function movedMost(movements) {
 }
 
 export function movementTable(movements) {
-  const fullBar = Math.max(MIN_FULL_BAR, ...movements.map(({ distance }) => distance));
-  const rows = movements.map((movement) => {
+  const distances = movements.map(({ distance }) => distance);
+  const fullBar = Math.max(MIN_FULL_BAR, ...distances);
+  const furthest = indexOfLargest(distances);
+  const rows = movements.map((movement, index) => {
     const token = element("bdi", { class: movement.isUnknown && "unknown" }, movement.label);
     const bar = box("bar");
     bar.style.width = percent(movement.distance / fullBar, 1);
@@ -50,7 +52,7 @@ export function movementTable(movements) {
       element("td", { class: "number" }, percent(movement.distance, 1)),
       element("td", { class: "number" }, fixed(movement.cosine, 4)),
     ];
-    return element("tr", {}, cells);
+    return element("tr", { "data-reveal": index === furthest }, cells);
   });
   return table("Movement of each token", ["Token", "", "Moved", "Cosine"], rows);
 }

@@ -63,11 +63,12 @@ function smallMap(layer, head, onPress) {
   const badge = element("span", { class: "badge" });
   const attributes = { class: "waiting", title: name, "aria-label": name };
   const node = button([picture, badge], onPress, attributes);
-  const show = memoized((matrix) => {
+  // A browser that scaled the canvas down would drop columns, such as that of </s>.
+  const show = memoized((matrix, size) => {
     node.classList.toggle("waiting", !matrix);
-    if (matrix) paintPixels(canvas, matrix, WEIGHTS);
+    if (matrix) paintPixels(canvas, shrink(matrix, size, size), WEIGHTS);
   });
-  return { layer, head, node, badge, show };
+  return { layer, head, node, picture, badge, show };
 }
 
 /**
@@ -100,7 +101,7 @@ export function overview(sizes, limits, onPress) {
   }
   node.append(...rows);
   const buttons = maps.map((map) => map.node);
-  arrowsMoveFocus(buttons, sizes.num_heads);
+  arrowsMoveFocus(buttons, { columns: sizes.num_heads });
 
   const rowsInView = new Set();
   const observer = new IntersectionObserver((entries) => {
@@ -111,6 +112,12 @@ export function overview(sizes, limits, onPress) {
     redraw();
   });
   for (const row of rows) observer.observe(row);
+
+  let mapSize = MAX_PIXELS;
+  new ResizeObserver(([{ contentRect }]) => {
+    mapSize = Math.floor(contentRect.width * Math.min(1, devicePixelRatio)) || MAX_PIXELS;
+    requestAnimationFrame(redraw);
+  }).observe(maps[0].picture);
 
   const maxBytes = Math.min(MAX_REPLY_BYTES, limits.max_response_bytes / 2);
   let plan = null; // {id, chunks, summaries}
@@ -148,7 +155,7 @@ export function overview(sizes, limits, onPress) {
         const first = body.layers[0] * sizes.num_heads + body.heads[0];
         reply?.small[source.field].forEach((matrix, index) => (matrices[first + index] = matrix));
       }
-      maps.forEach((map, index) => map.show(matrices[index]));
+      maps.forEach((map, index) => map.show(matrices[index], mapSize));
 
       if (!source || !plan.chunks.every((chunk) => replies.get(chunk))) return null;
       plan.summaries ??= plan.chunks.flatMap((chunk) => replies.get(chunk).summaries);

@@ -57,7 +57,8 @@ export function comparisonOf(before, after) {
   const rows = range(numSteps).map((step) => {
     const cells = [...stepCells(before, step), ...stepCells(after, step)];
     const number = element("th", { scope: "row" }, step);
-    return element("tr", { class: step === parting && "parting" }, number, cells);
+    const attributes = step === parting ? { class: "parting", "data-reveal": true } : {};
+    return element("tr", attributes, number, cells);
   });
   const headings = ["Step", "Every head on", "Likeliest", "Heads off", "Likeliest"];
   const line = (title, reply) => element("div", {}, element("h3", {}, title), outputLine(reply));

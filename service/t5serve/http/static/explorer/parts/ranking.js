@@ -102,13 +102,11 @@ export function ranking(numHeads, onChoose) {
     order.sort((a, b) => measure.values[b] - measure.values[a]);
     if (measure.smallestFirst !== isReversed) order.reverse();
     const buttons = order.map((index, rank) => entry(measure, index, rank));
-    arrowsMoveFocus(buttons, buttons.length);
+    arrowsMoveFocus(buttons);
 
-    const hadFocus = list.contains(document.activeElement);
     title.textContent = measure.title;
     list.replaceChildren(...buttons);
     list.scrollTop = 0;
-    if (hadFocus) buttons[0].focus();
     return new Map(order.map((index, rank) => [index, buttons[rank]]));
   });
 

@@ -1,6 +1,6 @@
 // A text as its tokens, each shaded by a weight.
 
-import { button, element, memoized } from "../dom.js";
+import { button, element, memoized, scrollWithinBox } from "../dom.js";
 import { WEIGHTS, shade } from "../drawing/colours.js";
 import { counted, percent, weight } from "../format.js";
 import { isUnknown } from "../labels.js";
@@ -15,15 +15,8 @@ export function tokenCount({ tokens, unknown_tokens: numUnknown, truncated }) {
 }
 
 /** `reply` must be about the present text. */
-export function noteCut(reply, choice) {
-  if (reply.truncated) choice.notes.add(`The text was cut to ${reply.tokens.length} tokens.`);
-}
-
-/** Not scrollIntoView, which would also pull the page away from the map in use. */
-function scrollWithin(strip, token) {
-  const top = token.offsetTop - strip.scrollTop;
-  const isHidden = top < 0 || top + token.offsetHeight > strip.clientHeight;
-  if (isHidden) strip.scrollTop += top - strip.clientHeight / 2;
+export function noteCut(reply, choice, subject = "text") {
+  if (reply.truncated) choice.notes.add(`The ${subject} was cut to ${reply.tokens.length} tokens.`);
 }
 
 /**
@@ -31,7 +24,7 @@ function scrollWithin(strip, token) {
  * "probability" writes each value under its token.
  */
 export function tokenStrip(name, choose, meaning = "weight") {
-  const node = element("div", { class: "tokens", role: "group", "aria-label": name });
+  const node = element("div", { class: "tokens scroller", role: "group", "aria-label": name });
 
   // The same tokens come back with every head, and new buttons would lose the focus.
   const buildButtons = memoized((description) => {
@@ -40,14 +33,14 @@ export function tokenStrip(name, choose, meaning = "weight") {
       const onclick = (event) => change(choose(index, event.shiftKey));
       return button(label, onclick, { class: isUnknown(tokens[index]) && "unknown", dir: "auto" });
     });
-    arrowsMoveFocus(buttons, buttons.length, (index) => adjust(choose(index, false)));
+    arrowsMoveFocus(buttons, { onMove: (index) => adjust(choose(index, false)) });
     node.replaceChildren(...buttons);
     return buttons;
   });
 
   const showTabStop = memoized((buttons, index) => {
     setTabStop(buttons, index);
-    scrollWithin(node, buttons[index]);
+    scrollWithinBox(buttons[index]);
   });
 
   return {

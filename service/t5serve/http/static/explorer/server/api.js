@@ -25,17 +25,23 @@ function withStorage(use) {
 
 let key = withStorage((storage) => storage.getItem(KEY_NAME));
 
+let keyStatus = "accepted";
+
 export const hasKey = () => Boolean(key);
 export const urlOf = (request) => new URL(request.path, location.href).href;
 
+/** By the last response: "accepted", which also holds if none is needed, "needed" or "wrong". */
+export const getKeyStatus = () => keyStatus;
+
 export function setKey(newKey) {
   key = newKey;
+  if (keyStatus === "wrong") keyStatus = "needed";
   withStorage((storage) => storage.setItem(KEY_NAME, key));
 }
 
-export async function send(request, signal) {
+async function sendWith(bearer, request, signal) {
   const options = { headers: { Accept: "application/x-safetensors" }, signal };
-  if (key) options.headers.Authorization = `Bearer ${key}`;
+  if (bearer) options.headers.Authorization = `Bearer ${bearer}`;
   if (request.body) {
     options.method = "POST";
     options.headers["Content-Type"] = "application/json";
@@ -46,6 +52,20 @@ export async function send(request, signal) {
   } catch {
     throw new ServerError("The server does not answer. Is it still running?");
   }
+}
+
+export async function send(request, signal) {
+  const sentKey = key;
+  const response = await sendWith(sentKey, request, signal);
+  if (sentKey !== key) return response;
+  if (response.status === 401) keyStatus = key ? "wrong" : "needed";
+  else keyStatus = "accepted";
+  return response;
+}
+
+/** Forgets the key if the server answers this request without it. */
+export async function dropKeyIfUnneeded(request) {
+  if (key && (await sendWith(null, request)).ok) setKey("");
 }
 
 export async function refusalOf(response) {

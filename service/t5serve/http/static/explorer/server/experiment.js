@@ -3,9 +3,9 @@
 // A metric is {name, request, score}. `request(body)` runs the prompts of `body.input_ids`, and
 // `score(result)` gives one number for each.
 
-import { counted, isolated, percent } from "../format.js";
-import { tokenLabel } from "../labels.js";
-import { dot, rowOf } from "../matrix.js";
+import { counted, fixed, isolated, percent } from "../format.js";
+import { sourceLabels, tokenLabel } from "../labels.js";
+import { dot, range, rowOf } from "../matrix.js";
 import { ask } from "./replies.js";
 import {
   decodeRequest,
@@ -16,17 +16,43 @@ import {
 } from "./requests.js";
 import { matrixOf } from "./safetensors.js";
 
+export const ROLES = ["clean", "corrupted"];
+
 const MIN_DIFFERENCE = 1e-3; // a share of less would be mostly rounding
+const SMALL_LOGIT_GAP = 0.5;
 const UNLIKELY = 0.01; // an answer of less probability may be left over from other prompts
 const SWAPPED =
   "The corrupted prompt favours the clean answer more than the clean prompt does. " +
   "Are the answers swapped?";
 
-/** The replies, or undefined until they have all come. */
-function askForAll(requests) {
-  const replies = requests.map((request) => ask(request));
+/**
+ * The replies to the clean and the corrupted request, or undefined until both have come. `noun` is
+ * "prompt" or "answer", so that an error can name the text box at fault.
+ */
+function askForBoth(requests, noun = "prompt") {
+  const replies = requests.map((request, index) =>
+    ask({ ...request, subject: `${ROLES[index]} ${noun}` }),
+  );
   return replies.every(Boolean) ? replies : undefined;
 }
+
+/** The positions at which two prompts have different tokens, or only one has a token. */
+export function differingPositions(clean, corrupted) {
+  const length = Math.max(clean.input_ids.length, corrupted.input_ids.length);
+  return range(length).filter((index) => clean.input_ids[index] !== corrupted.input_ids[index]);
+}
+
+/** The characters of a prompt that lie before and after the tokens that the model read. */
+function truncatedText({ truncated, asked, offsets }) {
+  if (!truncated) return "";
+  const characters = [...asked.text];
+  const spans = offsets.filter(([start, end]) => end > start).flat();
+  const unread = [characters.slice(0, spans[0]), characters.slice(spans.at(-1))];
+  return unread.flat().join("").trim();
+}
+
+const differInTruncatedText = (clean, corrupted) =>
+  truncatedText(clean) !== truncatedText(corrupted);
 
 /** The clean answer's logit less the corrupted one's, at the `step` where their tokens part. */
 function logitDifference(answers, step) {
@@ -34,6 +60,7 @@ function logitDifference(answers, step) {
   const candidates = answers.map((answer) => answer.target_ids[step]);
   const labels = answers.map((answer) => isolated(tokenLabel(answer.target_tokens[step])));
   return {
+    labels,
     name: `The logit of ${labels[0]} less that of ${labels[1]}, at step ${step} of the decoder`,
     request: (body) =>
       decodeRequest({ ...body, target_ids: body.input_ids.map(() => targetIds), candidates }),
@@ -44,14 +71,30 @@ function logitDifference(answers, step) {
   };
 }
 
-/** A warning, if the clean prompt does not lead to the clean `answer` at this `step`. */
-function doubtAbout(answer, step) {
+/** Why a logit difference may not mean what it seems to. `answer` is the clean one, as scored. */
+function answerWarnings(metric, [clean, corrupted], answer, step) {
+  const warnings = [];
+  if (clean > 0 === corrupted > 0) {
+    const favoured = metric.labels[clean > 0 ? 0 : 1];
+    warnings.push(
+      `Both prompts favour the same answer, ${favoured}, so the map does not show what decides ` +
+        "between the answers.",
+    );
+  }
+  const gap = Math.abs(clean - corrupted);
+  if (gap < SMALL_LOGIT_GAP) {
+    warnings.push(`The two scores differ by only ${fixed(gap)}, which inflates every share.`);
+  }
+  if (clean < corrupted) warnings.push(SWAPPED);
   const probability = Math.exp(answer.logprobs.values[step]);
-  if (probability >= UNLIKELY) return undefined;
-  const given = isolated(tokenLabel(answer.target_tokens[step]));
-  const likeliest = isolated(tokenLabel(answer.top_tokens[step][0]));
-  const finding = `After the clean prompt, the model gives ${given} only ${percent(probability, 1)}`;
-  return `${finding}, and would say ${likeliest}. Do the answers belong to these prompts?`;
+  if (probability < UNLIKELY) {
+    const likeliest = isolated(tokenLabel(answer.top_tokens[step][0]));
+    warnings.push(
+      `After the clean prompt, the model gives ${metric.labels[0]} only ${percent(probability, 1)}, ` +
+        `and would say ${likeliest}. Do the answers belong to these prompts?`,
+    );
+  }
+  return warnings;
 }
 
 const embeddingRequest = (body) => encodeRequest({ ...body, pooling: "model" });
@@ -72,26 +115,53 @@ function embeddingShift(replies) {
 /** Why these prompts and answers allow no patching, if so. */
 function problemWith([clean, corrupted], answers) {
   const length = clean.input_ids.length;
+  const [first] = differingPositions(clean, corrupted);
   if (length !== corrupted.input_ids.length) {
-    const lengths = `${counted(length, "token")}, and the corrupted one ${corrupted.input_ids.length}`;
-    return `The clean prompt has ${lengths}. Reword one, so that their tokens line up.`;
+    const tokens = [clean, corrupted].map((prompt) => sourceLabels(prompt)[first] ?? "nothing");
+    return (
+      `The clean prompt has ${counted(length, "token")}, and the corrupted one ` +
+      `${corrupted.input_ids.length}. Reword one, so that their tokens line up. ` +
+      `They first differ at token ${first}: ${tokens.map(isolated).join(" against ")}.`
+    );
   }
-  if (clean.input_ids.every((id, position) => id === corrupted.input_ids[position])) {
+  if (first === undefined && differInTruncatedText(clean, corrupted)) {
+    return `The prompts differ only in what was cut off at ${length} tokens. Shorten them.`;
+  }
+  if (first === undefined) {
     return "The model reads both prompts as the same tokens. Change a word in one.";
   }
-  if (answers.length === 1) return "Give both answers, or neither to compare the embeddings.";
+  if (answers.filter(Boolean).length === 1) {
+    const missing = ROLES[answers.indexOf("")];
+    return `The ${missing} answer is empty. Give both answers, or neither to compare the embeddings.`;
+  }
   return undefined;
 }
 
+/** Returns {metric, warningsFor(scores)} or {problem}, once the replies that it needs have come. */
+function askForMetric(inputs, answers, unpatched) {
+  if (!answers.some(Boolean)) {
+    const embeddings = askForBoth(unpatched.map(embeddingRequest));
+    return embeddings && { metric: embeddingShift(embeddings), warningsFor: () => [] };
+  }
+  const scoring = answers.map((target) => predictionRequest({ ...inputs[0], target }));
+  const targets = askForBoth(scoring, "answer");
+  if (!targets) return undefined;
+  const step = partingStep(...targets);
+  if (step === -1)
+    return { problem: "The model reads both answers as the same tokens. Change one." };
+  const metric = logitDifference(targets, step);
+  return { metric, warningsFor: (scores) => answerWarnings(metric, scores, targets[0], step) };
+}
+
 /**
- * `inputs` are the clean and the corrupted prompt's fields, and `answers` their answers or none.
+ * `inputs` are the clean and the corrupted prompt's fields, and `answers` their answers, or "".
  *
- * Returns {clean, corrupted}, each a reply of /encode, once all that is needed has come. They
- * have a `problem` beside them, or else a `score` each, the `metric`, a request's `options`,
- * and any `doubt` about the answers.
+ * Returns {clean, corrupted}, each a reply of /encode, once all that is needed has come. They have
+ * a `problem` beside them, or else a `score` each, the `answers`, the `metric`, a request's
+ * `options`, any `warnings`, and the `secondsPerRun` of the model.
  */
 export function askForExperiment(inputs, answers) {
-  const prompts = askForAll(inputs.map(pooledRequest));
+  const prompts = askForBoth(inputs.map(pooledRequest));
   if (!prompts) return undefined;
   const [clean, corrupted] = prompts;
   const refusal = (problem) => ({ clean, corrupted, problem });
@@ -100,33 +170,28 @@ export function askForExperiment(inputs, answers) {
 
   const options = { max_length: inputs[0].max_length, bias_scale: inputs[0].bias_scale };
   const unpatched = prompts.map((prompt) => ({ ...options, input_ids: [prompt.input_ids] }));
-  let metric;
-  let doubt;
-  if (answers.length) {
-    const scoring = answers.map((target) => predictionRequest({ ...inputs[0], target }));
-    const targets = askForAll(scoring);
-    if (!targets) return undefined;
-    const step = partingStep(...targets);
-    if (step === -1) return refusal("The model reads both answers as the same tokens. Change one.");
-    metric = logitDifference(targets, step);
-    doubt = doubtAbout(targets[0], step);
-  } else {
-    const embeddings = askForAll(unpatched.map(embeddingRequest));
-    if (!embeddings) return undefined;
-    metric = embeddingShift(embeddings);
-  }
+  const scoring = askForMetric(inputs, answers, unpatched);
+  if (!scoring) return undefined;
+  if (scoring.problem) return refusal(scoring.problem);
 
-  const scores = askForAll(unpatched.map(metric.request))?.map(metric.score);
-  if (!scores) return undefined;
+  const { metric } = scoring;
+  const runs = askForBoth(unpatched.map(metric.request));
+  if (!runs) return undefined;
+  const scores = runs.map(metric.score);
   if (Math.abs(scores[0] - scores[1]) < MIN_DIFFERENCE) {
     return refusal("Both prompts get the same score, so a patch has nothing to restore.");
   }
-  if (scores[0] < scores[1]) doubt = SWAPPED;
+  const warnings = scoring.warningsFor(scores);
+  if (differInTruncatedText(clean, corrupted)) {
+    warnings.push("The prompts also differ in what was cut off, which the model did not read.");
+  }
   return {
     clean: { ...clean, score: scores[0] },
     corrupted: { ...corrupted, score: scores[1] },
+    answers,
     metric,
     options,
-    doubt,
+    warnings,
+    secondsPerRun: Math.min(...runs.map((run) => run.seconds)),
   };
 }

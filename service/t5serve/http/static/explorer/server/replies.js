@@ -5,7 +5,7 @@
 // replace a newer one.
 
 import { redraw } from "../state.js";
-import { NO_REPLY, ServerError, refusalOf, send } from "./api.js";
+import { NO_REPLY, ServerError, dropKeyIfUnneeded, refusalOf, send } from "./api.js";
 import { INFO } from "./requests.js";
 import { readSafetensors } from "./safetensors.js";
 
@@ -36,12 +36,14 @@ function noticeModel(response) {
 async function fetchReply(request, signal) {
   const heldMs = heldUntil - performance.now();
   if (heldMs > 0) await new Promise((resolve) => setTimeout(resolve, heldMs));
+  const start = performance.now();
   const response = await send(request, signal);
   noticeModel(response);
   if (!response.ok) throw await refusalOf(response);
   try {
     if (request === INFO) return await response.json();
-    return { ...readSafetensors(await response.arrayBuffer()), asked: request.body };
+    const fields = readSafetensors(await response.arrayBuffer());
+    return { ...fields, asked: request.body, seconds: (performance.now() - start) / 1000 };
   } catch {
     throw new ServerError("The reply was cut off.");
   }
@@ -56,13 +58,17 @@ async function load(entry, request, prepare) {
   try {
     entry.reply = await prepare(await fetchReply(request, signal), signal);
   } catch (error) {
+    error.subject = request.subject;
     entry.failure = error;
   }
   clearTimeout(timer);
   if (!signal.aborted) redraw();
 }
 
-/** The reply after `prepare`, with the request's body as `asked`. Undefined until it is there. */
+/**
+ * The reply after `prepare`, with the request's body as `asked`, and the `seconds` that it took.
+ * Undefined until it is there.
+ */
 export function ask(request, prepare = (reply) => reply) {
   if (!entries.has(request.id)) {
     entries.set(request.id, { controller: new AbortController() });
@@ -98,13 +104,18 @@ export function holdRequests(milliseconds) {
   heldUntil = performance.now() + milliseconds;
 }
 
-/** Notices a server that was restarted. One that is away is reported by the page's next request. */
+/** Notices another model or key. A server that is away is reported by the page's next request. */
 export async function checkServer() {
-  const response = await send(INFO).catch(() => null);
-  if (!response) return;
+  let response;
+  try {
+    await dropKeyIfUnneeded(INFO);
+    response = await send(INFO);
+  } catch {
+    return;
+  }
   noticeModel(response);
-  if (!response.ok) return;
   // The same model may be back after an absence, or need no key now.
-  forget((entry) => [NO_REPLY, 401, 502, 503, 504].includes(entry.failure?.status));
+  if (response.ok)
+    forget((entry) => [NO_REPLY, 401, 502, 503, 504].includes(entry.failure?.status));
   redraw();
 }

@@ -1,7 +1,11 @@
 // What the views ask of the public API. A request is {id, path, body}; equal ones have one id.
+// It may also have a `subject`: what an error should call the text that it sends.
 
 export const MAX_BIAS_SCALE = 3;
 const NUM_ALTERNATIVES = 5;
+
+/** The server's default. */
+export const defaultMaxNewTokens = (info) => Math.min(64, info.limits.max_length);
 
 const get = (path) => ({ id: path, path });
 const post = (path, body) => ({ id: path + JSON.stringify(body), path, body });
@@ -36,7 +40,13 @@ export function decoderInput(choice, info) {
   if (choice.text("target")) {
     input.target = choice.text("target");
   } else if (choice.text("max_new_tokens")) {
-    input.max_new_tokens = choice.wholeNumber("max_new_tokens", 1, info.limits.max_length);
+    const fallback = defaultMaxNewTokens(info);
+    input.max_new_tokens = choice.wholeNumber(
+      "max_new_tokens",
+      1,
+      info.limits.max_length,
+      fallback,
+    );
   }
   return input;
 }

@@ -56,13 +56,15 @@ function patchesPerRequest(info, length, valuesPerPatch) {
 
 /** Every patch of one site, for an `experiment` from experiment.js. */
 export class Sweep {
-  /** The share of the difference that each patch restores. The first `numDone` cells are known. */
+  /** The share of the difference that each patch restores. It is NaN after the first `numDone`. */
   restored;
   numDone = 0;
+  isPaused = false;
 
   #experiment;
   #site;
   #parts = []; // {layer, columns} for each request that is still to come
+  #seconds = 0; // that the patches so far took
   #patchRequest = null; // the last that was built
 
   constructor(info, experiment, site) {
@@ -72,6 +74,7 @@ export class Sweep {
     const numColumns = SITES[site].numColumns(info, length);
     const partSize = patchesPerRequest(info, length, SITES[site].numValues(info, length));
     this.restored = zeros(info.num_layers, numColumns);
+    this.restored.values.fill(NaN);
     for (const layer of range(info.num_layers)) {
       for (const columns of groupsOf(numColumns, partSize)) this.#parts.push({ layer, columns });
     }
@@ -81,10 +84,16 @@ export class Sweep {
     return this.#parts.length === 0;
   }
 
+  /** An estimate, from the patches so far. Before the first, it is from a run with no patch. */
+  get secondsLeft() {
+    const perPatch = this.numDone ? this.#seconds / this.numDone : this.#experiment.secondsPerRun;
+    return perPatch * (this.restored.values.length - this.numDone);
+  }
+
   /** Takes in the reply that has come, if any, and asks for the next. */
   advance() {
     const { metric, clean, corrupted } = this.#experiment;
-    while (!this.isDone) {
+    while (!this.isDone && !this.isPaused) {
       const { layer, columns } = this.#parts[0];
       const request = this.requestFor(layer, columns);
       const reply = request && ask(request);
@@ -93,6 +102,7 @@ export class Sweep {
         const gained = metric.score(result) - corrupted.score;
         this.restored.values[this.numDone++] = gained / (clean.score - corrupted.score);
       }
+      this.#seconds += reply.seconds;
       this.#parts.shift();
     }
   }

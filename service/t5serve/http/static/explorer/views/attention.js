@@ -1,6 +1,7 @@
 // The encoder's attention: every head, one head's weights, and the steps that give them.
 
 import { box, card, element, memoized } from "../dom.js";
+import { biasEntries, sourceEntries } from "../drawing/caption.js";
 import { sourceLabels } from "../labels.js";
 import { rowOf } from "../matrix.js";
 import { checkbox, menu, radios, sourceControls } from "../parts/controls.js";
@@ -42,7 +43,8 @@ function sceneOf(info, head, buckets) {
     ...weightsPlot(head.weights, labels, labels),
     title: `Attention, layer ${whose}`,
     model: info,
-    reply: head,
+    text: head.asked.text,
+    caption: [...sourceEntries("Text", head), ...biasEntries(head)],
     rowTitle: "query",
     columnTitle: "key",
   };
@@ -158,7 +160,7 @@ export function attentionView(info) {
       drawScene(choice);
       drawEveryHead(choice, input, layer, head);
     }
-    return { request, isCurrent: Boolean(current) };
+    return { input, request, isCurrent: Boolean(current) };
   }
 
   const tokensCard = card([count, box("controls", picker.node)], strip.node);

@@ -2,7 +2,7 @@
 
 import { box, card, element, hint, memoized, table } from "../dom.js";
 import { amountScale, shade, signedScale } from "../drawing/colours.js";
-import { bucketRange, fixed, signed } from "../format.js";
+import { bucketRange, counted, fixed, signed } from "../format.js";
 import { at, range } from "../matrix.js";
 import { biasCurves, headValues, usualBias } from "../parts/bias-curves.js";
 import { menu, numberField } from "../parts/controls.js";
@@ -46,6 +46,7 @@ function plotsOf(info, grid, stack, whose) {
   const bucketAt = (query, key) => `bucket ${at(buckets, query, key)}`;
   const shared = {
     model: info,
+    caption: [["Length", counted(buckets.rows, "token")]],
     rowTitle: "query",
     columnTitle: "key",
     causal: !grid.bidirectional,
@@ -91,8 +92,8 @@ export function biasView(info) {
   const lengthField = numberField("Length", "length", { max: maxLength });
   const summary = hint();
   const title = element("span");
-  const bucketMap = heatmap("Buckets");
-  const biasMap = heatmap("Position bias");
+  const bucketMap = heatmap("Buckets", "bias_query", "bias_key");
+  const biasMap = heatmap("Position bias", "bias_query", "bias_key");
   const curves = biasCurves();
   const learned = box("learned");
   stackMenu.node.hidden = info.bias_stacks.length === 1;
@@ -121,8 +122,8 @@ export function biasView(info) {
 
   function drawMaps(choice) {
     const { rows } = plots.biasPlot.matrix;
-    const query = choice.index("query", rows);
-    const key = choice.index("key", rows);
+    const query = choice.index("bias_query", rows);
+    const key = choice.index("bias_key", rows);
     title.textContent = plots.biasPlot.title;
     bucketMap.draw(plots.bucketPlot, query, key);
     biasMap.draw(plots.biasPlot, query, key);
@@ -133,9 +134,9 @@ export function biasView(info) {
     const length = choice.wholeNumber("length", 1, maxLength);
     lengthField.draw(choice, length);
 
-    let request = biasRequest({ stack });
+    let request;
     let grid;
-    const tables = ask(request);
+    const tables = ask(biasRequest({ stack }));
     if (tables) {
       const { layer, head, whose } = drawTables(choice, tables);
       request = biasRequest({ stack, query_length: length, layers: layer, heads: head });
@@ -143,7 +144,7 @@ export function biasView(info) {
       if (grid) plots = plotsFor(info, grid, stack, whose);
     }
     if (plots) drawMaps(choice);
-    return { request, isCurrent: Boolean(grid) };
+    return { input: { stack, length }, request, isCurrent: Boolean(grid) };
   }
 
   const fields = [stackMenu, layerMenu, headMenu, lengthField].map((control) => control.node);

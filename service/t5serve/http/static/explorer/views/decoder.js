@@ -1,8 +1,9 @@
 // The decoder: its prediction, its cross attention to the text, and its masked attention.
 
 import { box, card, element, hint, memoized } from "../dom.js";
+import { biasEntries, sourceEntries, textEntries } from "../drawing/caption.js";
 import { fixed, named } from "../format.js";
-import { sourceLabels, tokenLabel } from "../labels.js";
+import { sourceLabels, targetLine, tokenLabel } from "../labels.js";
 import { rowOf } from "../matrix.js";
 import { menu, sourceControls, targetControls } from "../parts/controls.js";
 import { heatmap, isMarked, weightsPlot } from "../parts/heatmap.js";
@@ -25,6 +26,14 @@ export function decoderMaps(input, reply, kind) {
   return { request: decodeRequest(input), field: FIELDS[kind], valuesPerHead };
 }
 
+function captionOf(reply) {
+  const target = textEntries(reply.asked.target ? "Target" : "Predicted", targetLine(reply));
+  if (reply.finish_reason === "length") {
+    target.push(["", `The prediction was stopped at ${reply.target_tokens.length} tokens.`]);
+  }
+  return [...sourceEntries("Text", reply), ...target, ...biasEntries(reply)];
+}
+
 /** All that is drawn of one head: the reply, and a plot of each kind. */
 function sceneOf(info, reply) {
   const whose = `layer ${reply.asked.layers[0]}, head ${reply.asked.heads[0]}`;
@@ -36,7 +45,8 @@ function sceneOf(info, reply) {
       ...weightsPlot(matrixOf(reply[FIELDS[kind]]), targets, columnLabels),
       title: `${KINDS[kind]}, ${whose}`,
       model: info,
-      reply,
+      text: reply.asked.text,
+      caption: captionOf(reply),
       rowTitle: "step that predicts",
       columnTitle,
       causal: kind === "masked",
@@ -57,11 +67,12 @@ export function decoderView(info) {
   let cell = null; // {query, keys: {cross, masked}} in it
 
   function chooseHead(layer, head) {
-    const mark = isMarked("key") || isMarked("masked_key");
-    change({ layer, head, key: cell.keys.cross, masked_key: cell.keys.masked, mark });
+    const mark = isMarked("cross_key") || isMarked("masked_key");
+    const keys = { cross_key: cell.keys.cross, masked_key: cell.keys.masked };
+    change({ decoder_layer: layer, decoder_head: head, ...keys, mark });
   }
 
-  const chooseStep = (query) => ({ query, key: "", masked_key: "" });
+  const chooseStep = (step) => ({ step, cross_key: "", masked_key: "" });
 
   const source = sourceControls(info);
   const target = targetControls(info);
@@ -71,14 +82,14 @@ export function decoderView(info) {
   const stepNote = hint();
   const alternatives = element("div", { role: "group", "aria-label": "Likeliest tokens" });
   const sourceNote = hint();
-  const sourceStrip = tokenStrip("Source tokens", (key) => ({ key, mark: true }));
+  const sourceStrip = tokenStrip("Source tokens", (key) => ({ cross_key: key, mark: true }));
   const kindMenu = menu("Show", "maps");
   const heads = overview(info.decoder, info.limits, chooseHead);
   const ranked = ranking(info.decoder.num_heads, chooseHead);
   const titles = { cross: element("span"), masked: element("span") };
   const maps = {
-    cross: heatmap(KINDS.cross),
-    masked: heatmap(KINDS.masked, "query", "masked_key"),
+    cross: heatmap(KINDS.cross, "step", "cross_key"),
+    masked: heatmap(KINDS.masked, "step", "masked_key"),
   };
   const sceneFor = memoized(sceneOf);
   const measureFor = memoized(measureOf);
@@ -94,8 +105,8 @@ export function decoderView(info) {
   });
 
   function chooseCell(choice) {
-    const query = choice.index("query", scene.cross.matrix.rows);
-    const cross = choice.key("key", rowOf(scene.cross.matrix, query));
+    const query = choice.index("step", scene.cross.matrix.rows);
+    const cross = choice.key("cross_key", rowOf(scene.cross.matrix, query));
     const masked = choice.key("masked_key", rowOf(scene.masked.matrix, query));
     return { query, keys: { cross, masked } };
   }
@@ -138,8 +149,8 @@ export function decoderView(info) {
     source.draw(choice);
     target.draw(choice, input);
     const kind = kindMenu.draw(choice, KINDS);
-    const layer = choice.index("layer", info.decoder.num_layers);
-    const head = choice.index("head", info.decoder.num_heads);
+    const layer = choice.index("decoder_layer", info.decoder.num_layers);
+    const head = choice.index("decoder_head", info.decoder.num_heads);
     const oneHead = { output_attentions: true, layers: [layer], heads: [head] };
     const request = predictionRequest({ ...input, ...oneHead });
     const reply = ask(request);
@@ -150,7 +161,7 @@ export function decoderView(info) {
       drawScene();
       drawEveryHead(kind, input, layer, head);
     }
-    return { request, isCurrent: Boolean(reply) };
+    return { input, request, isCurrent: Boolean(reply) };
   }
 
   const mapCard = (kind) => card([titles[kind], maps[kind].saveControls()], maps[kind].node);

@@ -13,6 +13,9 @@ import * as requests from "../server/requests.js";
 import { change } from "../state.js";
 import { decoderMaps } from "./decoder.js";
 
+const NO_DECODER =
+  "This server has no decoder, so the target and the decoder's heads are left out.";
+
 /** Each attention whose heads can be off: its name in the state, and its field in a request. */
 function attentionsOf(info) {
   const encoder = { title: "Encoder", name: "off", field: "head_mask", sizes: info };
@@ -97,12 +100,12 @@ export function headsOffView(info) {
     const request = requests.encodeRequest({ ...input, head_mask: headMask });
     const whole = ask(requests.encodeRequest(input));
     const masked = ask(request);
-    if (!whole) return { request, isCurrent: false, maps: null };
+    if (!whole) return { input, request, isCurrent: false, maps: null };
     noteCut(whole, choice);
     if (masked) showMovements(whole, masked);
     const valuesPerHead = whole.tokens.length ** 2;
     const maps = { request: requests.pooledRequest(input), field: "attentions", valuesPerHead };
-    return { request, isCurrent: Boolean(masked), maps };
+    return { input, request, isCurrent: Boolean(masked), maps };
   }
 
   /** The same for the decoder, with the maps of one `kind` of its attention. */
@@ -112,13 +115,14 @@ export function headsOffView(info) {
     const request = requests.predictionRequest({ ...input, ...masks });
     const whole = ask(requests.predictionRequest(input));
     const masked = ask(request);
-    if (!whole) return { request, isCurrent: false, maps: null };
+    if (!whole) return { input, request, isCurrent: false, maps: null };
     if (masked) showComparison(whole, masked);
-    return { request, isCurrent: Boolean(masked), maps: decoderMaps(input, whole, kind) };
+    return { input, request, isCurrent: Boolean(masked), maps: decoderMaps(input, whole, kind) };
   }
 
   function draw(choice) {
     source.draw(choice);
+    if (!info.decoder) choice.ignore(["target", "masked_off", "cross_off"], NO_DECODER);
     const masks = {};
     let numOff = 0;
     for (const board of Object.values(boards)) numOff += board.draw(choice, masks);
@@ -130,7 +134,8 @@ export function headsOffView(info) {
     const { request, maps } = kind === "encoder" ? encoder : decoder;
     showBoard(boards[kind]);
     boards[kind].drawMaps(maps);
-    return { request, isCurrent: encoder.isCurrent && decoder.isCurrent };
+    const input = { ...decoder.input, ...masks };
+    return { input, request, isCurrent: encoder.isCurrent && decoder.isCurrent };
   }
 
   const boardHint = hint("Layers down, heads across. The maps are those of the whole model.");

@@ -1,22 +1,26 @@
 // Activation patching: how much of the difference between two prompts each activation carries.
 
 import { box, button, card, element, hint, memoized } from "../dom.js";
+import { biasEntries, sourceEntries, textEntries } from "../drawing/caption.js";
 import { signedScale } from "../drawing/colours.js";
-import { fixed, isolated, named } from "../format.js";
+import { duration, fixed, isolated, named, shortened } from "../format.js";
 import { sourceLabels } from "../labels.js";
 import { at, indexOfLargest, range } from "../matrix.js";
 import { radios, readingControls, textBox } from "../parts/controls.js";
 import { heatmap } from "../parts/heatmap.js";
 import { term } from "../parts/steps.js";
 import { noteCut, tokenCount } from "../parts/tokens.js";
-import { askForExperiment } from "../server/experiment.js";
-import { encoderInput, pooledRequest } from "../server/requests.js";
+import { ROLES, askForExperiment, differingPositions } from "../server/experiment.js";
+import { encoderInput } from "../server/requests.js";
 import { Sweep } from "../server/sweep.js";
 import { change, redraw } from "../state.js";
 
 const NUM_NAMED = 3;
 const MAX_NARROW_COLUMNS = 32; // a map with more gets the page's whole width
+const MAX_TOKEN_CHARACTERS = 16;
 const NO_CELL = { patch_layer: 0, patch_column: "" };
+const NO_ANSWERS = { clean_answer: "", corrupted_answer: "" };
+const NO_DECODER = "This server has no decoder, so Patching compares embeddings, not answers.";
 
 const SITE_NAMES = { residual: "tokens", head: "heads" };
 const SITE_TEXTS = {
@@ -35,50 +39,72 @@ const SITE_TEXTS = {
 /** The two prompts token by token, the clean one above. */
 function pairsOf({ clean, corrupted }) {
   const labels = [sourceLabels(clean), sourceLabels(corrupted)];
+  const differing = differingPositions(clean, corrupted);
   return range(Math.max(labels[0].length, labels[1].length)).map((position) => {
-    const differs = clean.input_ids[position] !== corrupted.input_ids[position];
     const tokens = labels.map((ofPrompt) => element("bdi", {}, ofPrompt[position] ?? "\u00a0"));
-    return element("span", { class: differs && "differs", title: position }, tokens);
+    const attributes = {
+      class: differing.includes(position) && "differs",
+      title: position,
+      "data-reveal": position === differing[0],
+    };
+    return element("span", attributes, tokens);
   });
 }
 
 /** A token that differs is labelled with both: the clean one, and the one that it replaces. */
-function tokenLabelsOf({ clean, corrupted }) {
+function tokenAxisOf({ clean, corrupted }) {
+  const pinnedColumns = differingPositions(clean, corrupted);
+  const columnLabels = sourceLabels(clean);
   const replaced = sourceLabels(corrupted);
-  return sourceLabels(clean).map((label, position) => {
-    if (clean.input_ids[position] === corrupted.input_ids[position]) return label;
-    return `${isolated(label)}/${isolated(replaced[position])}`;
-  });
+  for (const position of pinnedColumns) {
+    const both = [columnLabels[position], replaced[position]];
+    columnLabels[position] = both
+      .map((label) => isolated(shortened(label, MAX_TOKEN_CHARACTERS)))
+      .join("/");
+  }
+  return { columnLabels, pinnedColumns };
+}
+
+function captionOf({ clean, corrupted, answers, metric, warnings }) {
+  const entries = [...sourceEntries("Clean", clean), ...sourceEntries("Corrupted", corrupted)];
+  if (answers.some(Boolean)) {
+    entries.push(...textEntries("Clean answer", answers[0]));
+    entries.push(...textEntries("Corrupted answer", answers[1]));
+  }
+  return [
+    ...entries,
+    ["Score", metric.name],
+    ["", `With no patch: ${fixed(corrupted.score)} corrupted, and ${fixed(clean.score)} clean.`],
+    ...biasEntries(clean),
+    ...warnings.map((warning) => ["Warning", warning]),
+  ];
 }
 
 /** The plot is in percent. It has the first `numKnown` of the `shares`. */
 function plotOf(info, experiment, site, shares, numKnown) {
   const matrix = { ...shares, values: shares.values.map((share) => 100 * share) };
-  const columnLabels = site === "residual" ? tokenLabelsOf(experiment) : undefined;
-  const columnName = (column) => (columnLabels ? named(columnLabels, column) : `head ${column}`);
-  const largest = matrix.values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
+  const axis = site === "residual" ? tokenAxisOf(experiment) : {};
+  const columnName = (column) =>
+    axis.columnLabels ? named(axis.columnLabels, column) : `head ${column}`;
+  const known = matrix.values.subarray(0, numKnown);
+  const largest = known.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
   const digits = largest < 9.95 ? 1 : 0;
   return {
     ...SITE_TEXTS[site],
+    ...axis,
     matrix,
-    numKnown,
-    columnLabels,
     rowTitle: "layer",
     scale: signedScale(largest),
     scaleTitle: "Difference restored, in %",
     cellText: (value) => (Number(value.toFixed(digits)) === 0 ? "" : fixed(value, digits)),
     cellName: (layer, column) => `Layer ${layer}, ${columnName(column)}`,
     valueText(layer, column) {
-      if (layer * matrix.columns + column >= numKnown) return "not yet tried";
-      return `restores ${fixed(at(matrix, layer, column), 2)}%`;
+      const value = at(matrix, layer, column);
+      return Number.isNaN(value) ? "not yet tried" : `restores ${fixed(value, 2)}%`;
     },
     model: info,
-    reply: experiment.clean,
-    texts: [
-      ["Clean", experiment.clean.asked.text],
-      ["Corrupted", experiment.corrupted.asked.text],
-      ["Score", experiment.metric.name],
-    ],
+    text: experiment.clean.asked.text,
+    caption: captionOf(experiment),
   };
 }
 
@@ -95,14 +121,16 @@ function restoredMost({ matrix, cellName }) {
 /** The prompts and, with a decoder, their answers. */
 function promptControls(info) {
   const reading = readingControls(info);
+  // Or a server with a decoder would score the default answers when it opens this page's link.
+  const reset = info.decoder ? {} : NO_ANSWERS;
   const prompts = [
-    textBox("Clean prompt", "clean", NO_CELL),
-    textBox("Corrupted prompt", "corrupted", NO_CELL),
+    textBox("Clean prompt", "clean", { reset }),
+    textBox("Corrupted prompt", "corrupted", { reset }),
   ];
   const placeholder = "With no answers, the embeddings are compared";
   const answers = [
-    textBox("Clean answer", "clean_answer", {}, { placeholder }),
-    textBox("Corrupted answer", "corrupted_answer", {}, { placeholder }),
+    textBox("Clean answer", "clean_answer", { placeholder }),
+    textBox("Corrupted answer", "corrupted_answer", { placeholder }),
   ];
   const boxes = info.decoder ? [...prompts, ...answers] : prompts;
   const site = radios("Patch layers by", "site", SITE_NAMES, NO_CELL);
@@ -117,26 +145,27 @@ function promptControls(info) {
   };
 }
 
-/** How far a sweep has come, and a button that holds it. */
+/** How far a sweep has come, how long the rest will take, and a button that pauses it. */
 function progressBar() {
   const bar = element("progress", { "aria-label": "Patches tried" });
   const count = element("span", { class: "hint" });
   const toggle = button("", () => {
-    progress.isPaused = !progress.isPaused;
+    sweep.isPaused = !sweep.isPaused;
     redraw();
   });
-  const progress = {
+  let sweep;
+  return {
     node: box("controls progress", bar, count, toggle),
-    isPaused: false,
-    draw({ restored, numDone, isDone }) {
-      bar.max = restored.values.length;
-      bar.value = numDone;
-      count.textContent = `${numDone} of ${bar.max} patches`;
-      toggle.textContent = progress.isPaused ? "Continue" : "Pause";
-      toggle.disabled = isDone; // the bar stays, or the map would move under the pointer
+    draw(newSweep) {
+      sweep = newSweep;
+      bar.max = sweep.restored.values.length;
+      bar.value = sweep.numDone;
+      const timeLeft = sweep.isDone ? "" : `, about ${duration(sweep.secondsLeft)} left`;
+      count.textContent = `${sweep.numDone} of ${bar.max} patches${timeLeft}`;
+      toggle.textContent = sweep.isPaused ? "Continue" : "Pause";
+      toggle.disabled = sweep.isDone; // the bar stays, or the map would move under the pointer
     },
   };
-  return progress;
 }
 
 export function patchingView(info) {
@@ -153,10 +182,11 @@ export function patchingView(info) {
 
   const controls = promptControls(info);
   const count = element("span");
-  const pairs = box("pairs");
+  const pairs = box("pairs scroller");
   const baseline = element("div");
   const title = element("span");
   const how = hint();
+  const warnings = box("warnings");
   const progress = progressBar();
   const most = box("most");
   const map = heatmap("Patches", "patch_layer", "patch_column");
@@ -165,13 +195,13 @@ export function patchingView(info) {
   const restoredMostFor = memoized(restoredMost);
 
   const showExperiment = memoized((experiment) => {
-    const { clean, corrupted, metric, problem, doubt } = experiment;
+    const { clean, corrupted, metric, problem } = experiment;
     count.textContent = problem ? "The prompts" : tokenCount(clean);
     pairs.replaceChildren(...pairsOf(experiment));
     mapCard.hidden = Boolean(problem);
     if (problem) {
       columns.classList.add("wide");
-      baseline.replaceChildren(element("p", { class: "error", role: "alert" }, problem));
+      baseline.replaceChildren();
       return;
     }
     const scores = [
@@ -181,12 +211,15 @@ export function patchingView(info) {
     const heading = element("h3", {}, "The score, with no patch");
     const list = element("dl", { class: "arithmetic" }, scores);
     baseline.replaceChildren(heading, hint(`${metric.name}.`), list);
-    if (doubt) baseline.append(element("p", { class: "note" }, doubt));
+    const note = (warning) => element("p", { class: "note" }, warning);
+    warnings.replaceChildren(...experiment.warnings.map(note));
   });
 
   function chooseCell(choice, { matrix }) {
-    if (choice.text("patch_column") === "") return cellAt(matrix, indexOfLargest(matrix.values));
-    return [choice.index("patch_layer", matrix.rows), choice.index("patch_column", matrix.columns)];
+    const best = cellAt(matrix, indexOfLargest(matrix.values));
+    if (choice.text("patch_column") === "") return best;
+    const layer = choice.index("patch_layer", matrix.rows);
+    return [layer, choice.index("patch_column", matrix.columns, best[1])];
   }
 
   function drawSweep(choice, site, sweep) {
@@ -212,32 +245,32 @@ export function patchingView(info) {
 
   function draw(choice) {
     const site = controls.draw(choice);
-    const inputs = ["clean", "corrupted"].map((name) => encoderInput(choice, info, name));
-    const typed = [choice.text("clean_answer"), choice.text("corrupted_answer")];
-    const answers = info.decoder ? typed.map((answer) => answer.trim()).filter(Boolean) : [];
+    const inputs = ROLES.map((name) => encoderInput(choice, info, name));
+    const answerNames = Object.keys(NO_ANSWERS);
+    const answers = answerNames.map((name) => (info.decoder ? choice.text(name).trim() : ""));
+    if (!info.decoder) choice.ignore(answerNames, NO_DECODER);
     const isCurrent = askForStudy(inputs, answers);
-    const drawn = { request: pooledRequest(inputs[0]), isCurrent };
+    const drawn = { input: [inputs, answers], isCurrent };
     if (!study) return drawn;
 
     const { experiment, sweeps } = study;
     showExperiment(experiment);
     if (isCurrent) {
-      noteCut(experiment.clean, choice);
-      noteCut(experiment.corrupted, choice);
+      for (const role of ROLES) noteCut(experiment[role], choice, `${role} prompt`);
     }
-    if (experiment.problem) return drawn;
+    if (experiment.problem) return { ...drawn, problem: experiment.problem };
 
     const sweep = (sweeps[site] ??= new Sweep(info, experiment, site));
-    if (isCurrent && !progress.isPaused) sweep.advance();
+    if (isCurrent) sweep.advance();
     drawSweep(choice, site, sweep);
     if (!isCurrent) return drawn;
     if (!sweep.isDone) return { ...drawn, isPartial: true };
     const [layer, column] = cell;
-    return { ...drawn, request: sweep.requestFor(layer, [column]) ?? drawn.request };
+    return { ...drawn, request: sweep.requestFor(layer, [column]) };
   }
 
   const pairsHint = hint("The clean prompt is above, and the corrupted one below.");
-  const mapParts = [how, progress.node, map.node, most, box("controls", attentionButton)];
+  const mapParts = [how, warnings, progress.node, map.node, most, box("controls", attentionButton)];
   const mapCard = card([title, map.saveControls()], mapParts);
   const columns = box("columns patching", card(count, pairsHint, pairs, baseline), mapCard);
   return { controls: controls.nodes, results: [columns], draw };
