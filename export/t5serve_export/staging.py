@@ -1,6 +1,7 @@
 """Put a bundle in place whole or not at all, whatever kills the export and whoever else is exporting."""
 
 import errno
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,7 @@ def staged(output: Path) -> Iterator[Path]:
     partial.mkdir()
     try:
         yield partial
+        _flush_to_disk(partial)
         check_replaceable(output)
         if output.exists():
             output.rename(replaced)
@@ -65,3 +67,10 @@ def staged(output: Path) -> Iterator[Path]:
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _flush_to_disk(folder: Path) -> None:
+    """Write the files out. A power cut could otherwise leave zeros in one whose checksum the cache has noted."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

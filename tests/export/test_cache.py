@@ -163,7 +163,8 @@ def test_a_bundle_that_is_named_or_linked_is_copied(cached, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[:-1] + bytes([content[-1] ^ 1]), lambda content: b""])
-def test_damaged_weights_in_the_cache_are_refused(cached, tmp_path, damage):
+def test_damaged_weights_in_the_cache_are_refused(cached, tmp_path, damage, monkeypatch):
+    monkeypatch.setattr(checksum_index, "MIN_AGE_SECONDS", -1)  # so that the first start notes the checksum
     Model("someone/t5", cache_dir=tmp_path).close()
     weights = cached / ENCODER.weights
     weights.write_bytes(damage(weights.read_bytes()))

@@ -79,7 +79,7 @@ def test_only_an_export_for_this_machine_is_refused(
 
 def test_only_a_copy_of_the_weights_must_fit_in_memory(tiny_bundle, monkeypatch):
     monkeypatch.setattr("t5serve.bundle.memory.cgroup_limits", lambda *_: [1000])
-    Bundle.open(tiny_bundle, mapped=True).read_weights(ENCODER.weights)
+    replace(Bundle.open(tiny_bundle), mapped=True).read_weights(ENCODER.weights)
     with pytest.raises(SetupError, match="smaller --precision"):
         Bundle.open(tiny_bundle).read_weights(ENCODER.weights)
 
@@ -98,7 +98,7 @@ def test_a_ulimit_on_the_address_space_counts_mapped_weights_too(tiny_bundle, mo
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits[kind], resource.RLIM_INFINITY))
     assert memory_limit() == 12345
     with pytest.raises(SetupError, match="smaller --precision"):
-        Bundle.open(tiny_bundle, mapped=True).read_weights(ENCODER.weights)
+        replace(Bundle.open(tiny_bundle), mapped=True).read_weights(ENCODER.weights)
 
 
 @pytest.mark.parametrize(

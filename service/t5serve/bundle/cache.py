@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -69,7 +70,10 @@ def _cached(options: ExportOptions, folder: Path, asked: ExportOptions) -> Bundl
     if not is_bundle(folder):
         _check_can_export(options, folder.parent, asked)
         _run_exporter(ExportJob(options=options, output=folder, replace=False))
-    return Bundle.open(folder, mapped=not folder.is_symlink())  # a link leads to a folder of the user's
+    bundle = Bundle.open(folder)
+    if folder.is_symlink():
+        return bundle  # it leads to a folder of the user's
+    return replace(bundle, mapped=True, checksum_of=ChecksumIndex(folder.parent).checksum)
 
 
 def _check_can_export(options: ExportOptions, cache_dir: Path, asked: ExportOptions) -> None:

@@ -1,4 +1,4 @@
-"""An index of the checksums of source files, which saves hashing gigabytes at every start."""
+"""An index of the checksums of source files and cached weights, which saves hashing gigabytes at every start."""
 
 import hashlib
 import os

@@ -4,8 +4,9 @@ import hashlib
 import json
 import mmap
 import os
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -40,6 +41,11 @@ class _Versioned(BaseModel):
     format_version: int
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @dataclass(frozen=True)
 class Bundle:
     """A bundle's folder and manifest. Each file is checked against its checksum as it is read."""
@@ -49,14 +55,15 @@ class Bundle:
     # Mapped weights are shared between processes, and the system can take their pages back. But overwriting the file
     # would change a running model, so this is only for folders that t5serve alone writes to, by renaming.
     mapped: bool = False
+    checksum_of: Callable[[Path], str] = field(default=checksum, compare=False)  # for mapped weights
 
     @classmethod
-    def open(cls, folder: Path, *, mapped: bool = False) -> Self:
+    def open(cls, folder: Path) -> Self:
         manifest = _read_manifest(folder)
         for name in manifest.checksums:
             if not (folder / name).is_file():
                 raise _damaged(folder, f"{name} is missing")
-        return cls(folder, manifest, mapped)
+        return cls(folder, manifest)
 
     @property
     def is_current(self) -> bool:
@@ -85,15 +92,16 @@ class Bundle:
             if self.mapped:
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 _ask_for_huge_pages(content)
+                self._check(name, self.checksum_of(path))
             else:
                 content = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
                 _ask_for_huge_pages(content)
                 file.readinto(content)
-        self._check(name, hashlib.sha256(content).hexdigest())
+                self._check(name, hashlib.sha256(content).hexdigest())
         return content
 
     def check_files(self) -> None:
-        """Check every file now, and keep none."""
+        """Hash every file now, whatever the cache's index remembers."""
         for name in self.manifest.checksums:
             self._check(name, checksum(self.folder / name))
 
@@ -116,11 +124,6 @@ def can_write(folder: Path) -> bool:
     """Whether this process may write to a folder, or make it."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     return os.access(existing, os.W_OK)
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
