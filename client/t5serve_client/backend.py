@@ -38,6 +38,7 @@ class Backend(ABC):
     def _submit(self, route: Route, fields: dict[str, Any]) -> Submission:
         """Start a request. Its fields are plain values: see inputs.py."""
 
+    @property
     @abstractmethod
     def _max_inputs(self) -> int:
         """The most inputs that one request may have."""

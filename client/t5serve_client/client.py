@@ -79,6 +79,7 @@ class Client(Methods):
         self._verify_model(response)
         return read_bias(body)
 
+    @property
     def _max_inputs(self) -> int:
         if not self._cached_max_inputs:
             self._cached_max_inputs = self.info()["limits"]["max_inputs"]

@@ -44,7 +44,8 @@ class Methods(Backend):
         self, texts: Texts | None = None, *, progress: bool = False, **options: Unpack[EncodeOptions]
     ) -> list[EncodeResult]:
         """Encode the texts. The list has one result for each, in order, also for a single string."""
-        return list(self.iter_encode(texts, progress=progress, **options))
+        _check_source(texts, options)
+        return list(self._results("encode", {"text": texts, **options}, progress))
 
     @overload
     def iter_encode(

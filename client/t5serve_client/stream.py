@@ -75,7 +75,7 @@ class Stream:
         self._process_id = os.getpid()
         self._unread = enumerate(inputs)
         self._num_read = 0
-        self._request_size = RequestSize(backend._max_inputs())
+        self._request_size = RequestSize(max_inputs=backend._max_inputs, num_inputs=backend._max_inputs)
         # In the order of the inputs. An error stands for the one input that it is about.
         self._pending: deque[Request | Error] = deque()
 

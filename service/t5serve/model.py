@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -46,6 +46,8 @@ class Model(Methods):
     `options` are those of `t5serve serve` that are not about HTTP, such as `precision`, `decoder` and `device`.
     """
 
+    _max_inputs = REQUEST_INPUTS
+
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         given = {name: _expand_path(value) for name, value in {"model": model, **options}.items()}
         settings = validate(ModelSettings, given)
@@ -76,7 +78,9 @@ class Model(Methods):
             if route == "tokenize":
                 return FinishedSubmission(list(engine.tokenize(validate(TokenizeRequest, fields))))
             tasks, cost = engine.plan(validate(REQUESTS[route], fields))
-            return EngineSubmission(engine, route, tasks, cost.result_bytes())
+            has_one_input = tasks[-1].index == 0
+            slices = deque([tasks] if has_one_input else _slice_tasks(tasks, cost.result_bytes()))
+            return EngineSubmission(engine, route, engine.submit(slices.popleft()).future, slices)
         except Error as error:  # it is raised at its turn, as a server's would be
             return FinishedSubmission(error.with_traceback(None))  # its frames would keep the request alive
 
@@ -84,9 +88,6 @@ class Model(Methods):
         result = self._running_engine().bias(validate(BiasRequest, query))
         copies: dict[str, Any] = {name: view.copy() for name, view in tensors_of(result).items()}
         return replace(result, **copies)
-
-    def _max_inputs(self) -> int:
-        return REQUEST_INPUTS
 
     def _running_engine(self) -> Engine:
         if os.getpid() != self._process_id:
@@ -108,40 +109,42 @@ class FinishedSubmission(Submission):
         """Nothing is left to cancel."""
 
 
+@dataclass
 class EngineSubmission(Submission):
     """Runs a request's tasks one slice at a time. The next slice starts when the results of the last are taken."""
 
-    def __init__(self, engine: Engine, route: Route, tasks: Sequence[Task[Any]], result_bytes: int) -> None:
-        self._engine = engine
-        self._route = route
-        self._slices = deque([tasks] if result_bytes <= SLICE_RESULT_BYTES else _slice_tasks(tasks, result_bytes))
-        self._num_received = 0
-        self._future = engine.submit(self._slices.popleft()).future
+    engine: Engine
+    route: Route
+    future: Future[Sequence[Task[Any]]]  # of the slice that is running
+    waiting_slices: deque[Sequence[Task[Any]]]
+    num_received: int = 0
 
     def receive(self) -> Reply:
         try:
-            error = self._future.exception()
+            error = self.future.exception()
         except CancelledError:
             raise Error(CLOSED, "unavailable") from None
         if isinstance(error, Error):
             if error.index is not None:
-                error.index -= self._num_received
+                error.index -= self.num_received
             return Reply(error.with_traceback(None))  # its frames would keep the request's tensors alive
-        tasks = self._future.result()
-        if self._slices:
-            self._future = self._engine.submit(self._slices.popleft()).future
+        tasks = self.future.result()
+        if self.waiting_slices:
+            self.future = self.engine.submit(self.waiting_slices.popleft()).future
         results = list(results_of(tasks))
-        self._num_received += len(results)
-        if self._route == "rerank":
+        self.num_received += len(results)
+        if self.route == "rerank":
             results = [result.score for result in results]
         return Reply(results, unknown_share=unknown_share(tasks))
 
     def cancel(self) -> None:
-        self._future.cancel()
+        self.future.cancel()
 
 
 def _slice_tasks(tasks: Sequence[Task[Any]], result_bytes: int) -> list[Sequence[Task[Any]]]:
     """Split tasks into slices whose results fit in `SLICE_RESULT_BYTES`. One input's tasks stay in one slice."""
+    if result_bytes <= SLICE_RESULT_BYTES:
+        return [tasks]
     max_values = sum(task.num_values for task in tasks) * SLICE_RESULT_BYTES / result_bytes
     slices = []
     start = 0

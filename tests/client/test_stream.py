@@ -14,14 +14,13 @@ from t5serve_client.stream import Stream
 class Echo(Backend):
     """It refuses the text "bad", and any request whose texts have more than `max_characters` in all."""
 
+    _max_inputs = 512
+
     def __init__(self, max_characters=10**9, code="response_too_large"):
         self.max_characters = max_characters
         self.code = code
         self.requests = []
         self.num_too_large = 0
-
-    def _max_inputs(self):
-        return 512
 
     def _submit(self, route, fields):
         texts = fields["text"]
