@@ -19,13 +19,13 @@ from t5serve_export.verify.reference import Reference, run_reference
 
 
 def write_bundle(options: ExportOptions, checkpoint: Checkpoint, folder: Path) -> Manifest:
-    """Fill an empty folder. The manifest comes last, once the rest has passed the check."""
+    """Write a bundle into an empty folder. The manifest comes last, once the rest has passed the check."""
     # These read no data, so a checkpoint with a faulty tensor is refused before anything long begins.
     encoder_weights = stack_weights(checkpoint, "encoder")
     decoder_weights = stack_weights(checkpoint, "decoder") if checkpoint.decoding else {}
 
     _write_tokenizers(checkpoint, folder)
-    manifest = _describe(options, checkpoint)
+    manifest = _build_manifest(options, checkpoint)
     save_bias(checkpoint, folder / bundle.BIAS)
     save_modules(checkpoint, folder / bundle.MODULES)
     calibration = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
@@ -53,7 +53,7 @@ def _write_tokenizers(checkpoint: Checkpoint, folder: Path) -> None:
         save_tokenizer(tokenizer, vocab_size, folder / bundle.TARGET_TOKENIZER, target=True)
 
 
-def _describe(options: ExportOptions, checkpoint: Checkpoint) -> Manifest:
+def _build_manifest(options: ExportOptions, checkpoint: Checkpoint) -> Manifest:
     return Manifest(
         format_version=FORMAT_VERSION,
         model=options.name,

@@ -23,7 +23,7 @@ def open_checkpoint(model, **options):
 
 
 def export_error(model, **options):
-    """Why an export stops before it writes any weights."""
+    """The message with which an export stops before it writes any weights."""
     with pytest.raises(SetupError) as raised:
         checkpoint = open_checkpoint(model, **options)
         stack_weights(checkpoint, "decoder" if checkpoint.decoding else "encoder")
@@ -33,7 +33,7 @@ def export_error(model, **options):
 
 
 def assert_read_as(checkpoint, model):
-    """The same architecture and weights as `model` has when it is saved in the plain form. This needs no export."""
+    """Assert that a checkpoint has the architecture and weights of `model`. This needs no export."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         train_spiece(Path(folder))
@@ -45,7 +45,7 @@ def assert_read_as(checkpoint, model):
 
 
 def assert_serves(bundle, encoder):
-    """Returns the results for TEXTS."""
+    """Assert that a bundle encodes TEXTS as `encoder` does, and return the results."""
     encoder.set_attn_implementation("eager")
     with in_process(bundle) as client:
         results = encode(client, text=TEXTS, output_attentions=True)
@@ -57,7 +57,7 @@ def assert_serves(bundle, encoder):
 
 
 def edit_json(path, **entries):
-    """An entry that is None is removed."""
+    """Set entries in a JSON file. One that is None is removed."""
     content = json.loads(path.read_text()) if path.exists() else {}
     content = {name: value for name, value in (content | entries).items() if value is not None}
     path.write_text(json.dumps(content))

@@ -59,7 +59,7 @@ def test_another_models_config_is_left_alone(file, capsys, entries, by_filename)
     checkpoint = open_checkpoint(file.parent, filename=file.name) if by_filename else open_checkpoint(file)
 
     assert (checkpoint.architecture.family, checkpoint.architecture.activation) == ("t5", "gelu_tanh")
-    assert "is another model's, and is left alone" in capsys.readouterr().err
+    assert "is another model's, and is ignored" in capsys.readouterr().err
 
 
 def test_a_config_that_may_be_its_own_is_never_passed_over(file):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.gguf_metadata import field, sentencepiece_model
-from t5serve_export.checkpoint.tensor_files import LazyTensor, unreadable
+from t5serve_export.checkpoint.tensor_files import LazyTensor, read_error
 
 # llama.cpp's names -> transformers'
 OUTSIDE_LAYERS = {
@@ -59,14 +59,14 @@ def open_gguf_file(path: Path) -> GgufFile:
     try:
         reader = gguf.GGUFReader(path)
     except Exception as error:
-        raise unreadable(path, error) from None
+        raise read_error(path, error) from None
     if field(reader, "split.count", 1) > 1:
         raise SetupError(f"{path} is one part of a split file. Join the parts with llama-gguf-split --merge.")
 
     gated = any(".ffn_gate." in tensor.name for tensor in reader.tensors)
     tensors = {}
     for tensor in reader.tensors:
-        _check_readable(path, tensor)
+        _check_type(path, tensor)
         shape = tuple(reversed(tensor.shape.tolist()))  # GGUF lists the innermost dimension first
         tensors[_transformers_name(tensor.name, gated)] = LazyTensor(shape, partial(_dequantize, tensor))
 
@@ -90,7 +90,7 @@ def _transformers_name(name: str, gated: bool) -> str:
     return f"{stack}.block.{match['index']}.layer.{module}.{match['tensor']}"
 
 
-def _check_readable(path: Path, tensor: gguf.ReaderTensor) -> None:
+def _check_type(path: Path, tensor: gguf.ReaderTensor) -> None:
     _, bytes_per_block = gguf.GGML_QUANT_SIZES[tensor.tensor_type]
     try:
         gguf.dequantize(np.zeros(bytes_per_block, np.uint8), tensor.tensor_type)

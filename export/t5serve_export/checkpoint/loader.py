@@ -1,4 +1,4 @@
-"""From MODEL and its options to an opened checkpoint. Only the files that the export needs are downloaded."""
+"""Turn MODEL and its options into a `Checkpoint`. Only the files that the export needs are downloaded."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ from t5serve_export.checkpoint.tokenizer_files import (
     fetch_tokenizer,
     has_tokenizer,
     may_hold_tokenizer,
-    missing_tokenizer,
+    tokenizer_not_found,
 )
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ class Checkpoint:
     revision: str | None = None
 
 
-class _Opened(NamedTuple):
-    """A single file that has turned out to be the weights for the config.json beside it."""
+class _MatchedFile(NamedTuple):
+    """A single file that is open already, and matches the config.json beside it."""
 
     file: "SingleFile"
     tokenizer: Path | bytes  # its folder, or the SentencePiece model that the file holds
@@ -86,7 +86,7 @@ def _locate(options: ExportOptions) -> tuple[Repository, Path, str | None]:
         return repository, subfolder, None
     path = subfolder / options.filename
     if not repository.has(path):
-        raise repository.lacks(f"{path}. {weight_files.suggest_filename(repository, path.parent)}".strip())
+        raise repository.not_found(f"{path}. {weight_files.suggest_filename(repository, path.parent)}".strip())
     return repository, path.parent, path.name
 
 
@@ -96,40 +96,40 @@ def _is_saved_model(repository: Repository, path: Path) -> bool:
 
 
 def _fetch_single_file(options: ExportOptions, repository: Repository, path: Path) -> Checkpoint:
-    """A file of any name. It may lie among other models' files, so only its tensors tell what belongs to it."""
+    """Load one file of weights. The files beside it may be other models', so they are used only if they match it."""
     if path.suffix not in weight_files.SINGLE_FILE_SUFFIXES:
         kinds = ", ".join(weight_files.SINGLE_FILE_SUFFIXES)
         raise SetupError(f"{path.name} is not a file of weights. Their names end in one of {kinds}.")
     adapters = _select_adapters(options, None)
-    neighbour = _read_neighbour(repository, path)
+    adjacent = _read_adjacent_config(repository, path)
     tokenizer_folder = None
     if options.tokenizer is not None or has_tokenizer(repository, path.parent):
         tokenizer_folder = fetch_tokenizer(repository, path.parent, options.tokenizer)
     elif not may_hold_tokenizer(repository, path):
-        raise missing_tokenizer(path.name)
+        raise tokenizer_not_found(path.name)
 
     # These import torch and transformers, which a mistake in the options need not wait for.
     from t5serve_export.checkpoint.single_file import infer_config, open_single_file
     from t5serve_export.checkpoint.state_dict import config_mismatch
-    from t5serve_export.checkpoint.tokenizer import load_folder, load_tokenizer
+    from t5serve_export.checkpoint.tokenizer import load_tokenizer, load_tokenizer_folder
 
     if tokenizer_folder is not None and repository.is_remote:
-        load_folder(tokenizer_folder, "t5", sys.maxsize)  # a faulty one is refused before the download
+        load_tokenizer_folder(tokenizer_folder, "t5", sys.maxsize)  # a faulty one is refused before the download
     file = open_single_file(repository.fetch(path))
     saved_tokenizer = tokenizer_folder if options.tokenizer else file.sentencepiece_model or tokenizer_folder
     if saved_tokenizer is None:
-        raise missing_tokenizer(path.name)
-    cause = config_mismatch(file.tensors, *neighbour) if neighbour else "It describes no model that t5serve reads."
+        raise tokenizer_not_found(path.name)
+    cause = config_mismatch(file.tensors, *adjacent) if adjacent else "It describes no model that t5serve reads."
     if cause is None:
-        return _fetch_saved_model(options, repository, path.parent, path.name, _Opened(file, saved_tokenizer))
+        return _fetch_saved_model(options, repository, path.parent, path.name, _MatchedFile(file, saved_tokenizer))
     if repository.has(path.with_name(CONFIG)):
-        progress.note(f"The config.json beside {path.name} is another model's, and is left alone. {cause}")
+        progress.note(f"The config.json beside {path.name} is another model's, and is ignored. {cause}")
 
     config = infer_config(file, decoder=options.decoder)
     family = find_family(config)
-    architecture, decoding = _read_stacks(options, family, path, config, {})
+    architecture, decoding = _read_architecture(options, family, path, config, {})
     tokenizer = load_tokenizer(saved_tokenizer, architecture)
-    if options.tokenizer is None and saved_tokenizer == tokenizer_folder and not _ends_as_t5_does(tokenizer):
+    if options.tokenizer is None and saved_tokenizer == tokenizer_folder and not _appends_t5_eos(tokenizer):
         raise SetupError(f"The tokenizer beside {path.name} is not a T5's. Name the model's own with --tokenizer.")
     return Checkpoint(
         config=config,
@@ -144,11 +144,11 @@ def _fetch_single_file(options: ExportOptions, repository: Repository, path: Pat
     )
 
 
-def _ends_as_t5_does(tokenizer: Any) -> bool:
+def _appends_t5_eos(tokenizer: Any) -> bool:
     return bool(tokenizer.convert_ids_to_tokens(tokenizer("a").input_ids[-1]) == "</s>")
 
 
-def _read_neighbour(repository: Repository, path: Path) -> tuple[Family, Architecture] | None:
+def _read_adjacent_config(repository: Repository, path: Path) -> tuple[Family, Architecture] | None:
     """The model that the config.json beside a single file describes, if it is of a family that we know."""
     config_path = path.with_name(CONFIG)
     config = repository.read(config_path, dict[str, Any], optional=True)
@@ -159,15 +159,19 @@ def _read_neighbour(repository: Repository, path: Path) -> tuple[Family, Archite
     try:
         return family, family.encoder.read(config | {"model_type": model_type})
     except ValidationError as error:
-        if all(fault["type"] == "missing" for fault in error.errors()):
-            return None  # it lacks the sizes, so nothing ties it to the file
+        if all(detail["type"] == "missing" for detail in error.errors()):
+            return None  # it has no sizes to compare with the file's
         raise validation_error(config_path, error) from None
 
 
 def _fetch_saved_model(
-    options: ExportOptions, repository: Repository, root: Path, filename: str | None, opened: _Opened | None = None
+    options: ExportOptions,
+    repository: Repository,
+    root: Path,
+    filename: str | None,
+    matched: _MatchedFile | None = None,
 ) -> Checkpoint:
-    """What `save_pretrained` writes, in transformers, sentence-transformers, diffusers or PEFT."""
+    """Load a folder that `save_pretrained` wrote, in transformers, sentence-transformers, diffusers or PEFT."""
     sentence = read_sentence_modules(repository, root)
     subfolder = sentence.transformer if sentence else root
 
@@ -180,16 +184,16 @@ def _fetch_saved_model(
             base, base_subfolder = open_base_model(own_adapter), Path()
     adapters = _select_adapters(options, own_adapter)
 
-    # All that can be refused is read before any weights are downloaded.
+    # The small files are checked before any weights are downloaded.
     config = _read_config(base, base_subfolder)
     family = _family_of(base, base_subfolder, config)
     generation_config = {}
     if options.decoder:
         generation_config = base.read(base_subfolder / "generation_config.json", dict[str, Any], optional=True)
-    architecture, decoding = _read_stacks(options, family, base_subfolder / CONFIG, config, generation_config)
+    architecture, decoding = _read_architecture(options, family, base_subfolder / CONFIG, config, generation_config)
     filename = filename or config.get("transformers_weights") or weight_files.choose_weights(base, base_subfolder)
-    if opened:
-        saved_tokenizer = opened.tokenizer
+    if matched:
+        saved_tokenizer = matched.tokenizer
     elif options.tokenizer is not None or has_tokenizer(repository, subfolder):
         saved_tokenizer = fetch_tokenizer(repository, subfolder, options.tokenizer)
     else:
@@ -200,8 +204,8 @@ def _fetch_saved_model(
     from t5serve_export.checkpoint.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(saved_tokenizer, architecture, lowercase=bool(sentence and sentence.lowercase))
-    if opened:
-        files, stored = [opened.file.path], opened.file.tensors
+    if matched:
+        files, stored = [matched.file.path], matched.file.tensors
     else:
         is_needed = partial(family.needs, decoder=options.decoder)
         files = weight_files.fetch_weights(base, base_subfolder / filename, is_needed)
@@ -238,23 +242,23 @@ def _prepare_tensors(
 def _read_config(repository: Repository, subfolder: Path) -> dict[str, Any]:
     path = subfolder / CONFIG
     if not repository.has(path):
-        remedy = weight_files.suggest_filename(repository, subfolder)
-        remedy = remedy or "If the encoder is in a subfolder, name it with --subfolder."
-        raise repository.lacks(f"{path}, so it is neither a checkpoint nor a bundle. {remedy}")
+        hint = weight_files.suggest_filename(repository, subfolder)
+        hint = hint or "If the encoder is in a subfolder, name it with --subfolder."
+        raise repository.not_found(f"{path}, so it is neither a checkpoint nor a bundle. {hint}")
     return with_model_type(repository.read(path, dict[str, Any]))
 
 
 def _family_of(repository: Repository, subfolder: Path, config: dict[str, Any]) -> Family:
-    """A repository of another kind of model, as Wan's is, may hold its T5 in a file of its own."""
+    """The config's family. If the config is another kind of model's, as Wan's is, the error names any T5 file."""
     try:
         return find_family(config)
     except SetupError as error:
         has_t5_file = any("t5" in name.lower() for name in repository.file_names(subfolder))
-        remedy = weight_files.suggest_filename(repository, subfolder) if has_t5_file else ""
-        raise SetupError(f"{error} {remedy}".strip()) from None
+        hint = weight_files.suggest_filename(repository, subfolder) if has_t5_file else ""
+        raise SetupError(f"{error} {hint}".strip()) from None
 
 
-def _read_stacks(
+def _read_architecture(
     options: ExportOptions, family: Family, config_path: Path, config: dict[str, Any], generation_config: dict[str, Any]
 ) -> tuple[Architecture, Decoding | None]:
     try:

@@ -59,21 +59,21 @@ class Repository:
         return sorted(file.name for file in self._hub_files if file.parent == subfolder)
 
     def fetch(self, path: Path) -> Path:
-        """The local file. Files that are fetched from one subfolder lie in one folder."""
+        """Download a file if need be, and return its local path. Files of one subfolder end up in one folder."""
         if not self.has(path):
-            raise self.lacks(f"{path}.")
+            raise self.not_found(f"{path}.")
         if self._folder is not None:
             return self._folder / path
         try:
             file = hf_hub_download(self.name, path.as_posix(), revision=self.commit, tqdm_class=_DownloadProgress)
         except errors.GatedRepoError:
-            raise self._gated() from None
+            raise self._gated_error() from None
         except Exception as error:
             raise ExportUnavailable(f"Could not download {path} of {self.name}: {first_line(error)}") from None
         return Path(file)
 
     def read(self, path: Path, kind: type[Content], *, optional: bool = False) -> Content:
-        """A JSON file. One that is optional and absent reads as `{}`."""
+        """Parse and validate a JSON file. One that is optional and absent reads as `{}`."""
         content: Any = {}
         try:
             if self.has(path) or not optional:
@@ -85,7 +85,7 @@ class Repository:
             raise SetupError(f"{path} of {self.name} is not JSON: {error}.") from None
 
     def tensor_names(self, path: Path) -> list[str] | None:
-        """Of a safetensors file on the Hub, read without downloading it. None if they cannot be had so."""
+        """The names in a safetensors file on the Hub, read from its header alone. None if that is not possible."""
         if not self.is_remote:
             return None
         try:
@@ -94,7 +94,7 @@ class Repository:
             return None  # the download will say what is wrong
         return list(header.tensors)
 
-    def lacks(self, what: str) -> SetupError:
+    def not_found(self, what: str) -> SetupError:
         """The error for a missing file, which offline may only be missing from the cache."""
         if self.offline:
             return ExportUnavailable(f"The Hub is out of reach, and the cached copy of {self.name} has no {what}")
@@ -106,7 +106,7 @@ class Repository:
         except errors.RevisionNotFoundError:
             raise SetupError(f"{self.name} has no revision {revision!r} on the Hugging Face Hub.") from None
         except errors.GatedRepoError:
-            raise self._gated() from None
+            raise self._gated_error() from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise ExportUnavailable(
                 f"{self.name!r} is not a file, a folder or a model on the Hugging Face Hub. "
@@ -155,7 +155,7 @@ class Repository:
         self.offline = True
         progress.note(f"The Hub is out of reach, so only the cached files of {self.name} are read.")
 
-    def _gated(self) -> SetupError:
+    def _gated_error(self) -> SetupError:
         return ExportUnavailable(
             f"{self.name} is gated. Accept its terms on its page on the Hugging Face Hub, "
             "and set HF_TOKEN to a token of that account."
@@ -163,7 +163,7 @@ class Repository:
 
 
 class _DownloadProgress(tqdm):
-    """huggingface_hub's own bar is drawn only on a terminal. This one reports in a log too."""
+    """A progress bar that reports in a log too. huggingface_hub's own is drawn only on a terminal."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options | {"disable": False, "file": io.StringIO()})  # type: ignore[no-untyped-call]

@@ -92,7 +92,7 @@ class _DenseConfig(_NormalizeConfig):
 
 
 def read_sentence_modules(repository: Repository, root: Path) -> SentenceFiles | None:
-    """None for a checkpoint that is not an embedding model of sentence-transformers."""
+    """Read modules.json and the modules' configs. None if this is no embedding model of sentence-transformers."""
     if not repository.has(root / "modules.json"):
         return None
     config = repository.read(root / MODEL_CONFIG, _ModelConfig, optional=True)
@@ -139,9 +139,9 @@ def _tokenizer_limit(repository: Repository, folder: Path) -> int | None:
 
 
 def _check_order(entries: list[_ModuleEntry]) -> None:
-    allowed_by_place = {0: ["Transformer"], 1: ["Pooling"]}
+    allowed_by_index = {0: ["Transformer"], 1: ["Pooling"]}
     for index, entry in enumerate(entries):
-        allowed = allowed_by_place.get(index, ["Dense", "Normalize"])
+        allowed = allowed_by_index.get(index, ["Dense", "Normalize"])
         class_name = entry.type.rpartition(".")[2]
         if not entry.type.startswith("sentence_transformers.") or class_name not in allowed:
             raise SetupError(

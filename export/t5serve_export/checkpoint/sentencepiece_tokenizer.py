@@ -67,7 +67,7 @@ def from_sentencepiece(model: Any, vocab_size: int) -> Any:
 
 
 def _bpe(scored: list[tuple[str, float]], unknown_id: int, byte_fallback: bool) -> models.BPE:
-    """SentencePiece lists no merges. It joins the two neighbours that make the piece with the highest score."""
+    """Build a BPE model. SentencePiece lists no merges: it joins the pair that makes the highest-scoring piece."""
     ids = {piece: id_ for id_, (piece, _) in enumerate(scored)}
     merges = generate_merges(ids, dict(scored))
     return models.BPE(ids, merges, unk_token=scored[unknown_id][0], fuse_unk=True, byte_fallback=byte_fallback)

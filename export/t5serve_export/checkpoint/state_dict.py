@@ -54,7 +54,7 @@ def to_state_dict(
 
     tensors = {}
     for saved_name in filter(stack_format.owns, stored):
-        name = stack_format.our_name(saved_name)
+        name = stack_format.model_name(saved_name)
         if name is None or name not in shapes:
             raise SetupError(f"The checkpoint has a tensor that its config does not explain: {saved_name}.")
         tensors[name] = stored[saved_name]
@@ -64,12 +64,12 @@ def to_state_dict(
 
     missing = [name for name in shapes if name not in tensors]
     if missing:
-        example = stack_format.their_name(missing[0])
+        example = stack_format.checkpoint_name(missing[0])
         raise SetupError(f"The checkpoint lacks {len(missing)} of the {stack}'s tensors, such as {example}.")
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
             raise SetupError(
-                f"{stack_format.their_name(name)} has the shape {list(tensors[name].shape)}, "
+                f"{stack_format.checkpoint_name(name)} has the shape {list(tensors[name].shape)}, "
                 f"but the config implies {list(shape)}."
             )
     return {name: tensors[name] for name in shapes}
@@ -89,7 +89,7 @@ def _add_computed(tensors: dict[str, LazyTensor], shapes: Shapes, arch: Architec
 
 
 def sinusoids(num_positions: int, d_model: int) -> Tensor:
-    """Waves whose lengths grow geometrically from 2 pi to 10,000 times that. Marian puts all sines first."""
+    """Marian's position embeddings: all sines and then all cosines, with wavelengths from 2 pi to 20,000 pi."""
     rates = 10000 ** (-torch.arange(0, d_model, 2, dtype=torch.float64) / d_model)
     angles = torch.arange(num_positions)[:, None] * rates
     return torch.cat([angles.sin(), angles[:, : d_model // 2].cos()], dim=1).float()

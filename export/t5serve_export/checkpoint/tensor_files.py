@@ -40,11 +40,11 @@ def open_tensors(files: list[Path]) -> dict[str, LazyTensor]:
             else:
                 tensors |= _open_pickle(file)
         except Exception as error:
-            raise unreadable(file, error) from None
+            raise read_error(file, error) from None
     return tensors
 
 
-def unreadable(file: Path, error: Exception) -> SetupError:
+def read_error(file: Path, error: Exception) -> SetupError:
     if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
         return SetupError(
             f"Cannot read the weights in {file}: it holds a pickled {code[1]}, and t5serve runs no pickled code. "
@@ -68,7 +68,7 @@ def read_tensors(files: list[Path]) -> dict[str, Tensor]:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """Not safetensors' save_file, which makes a file that only its owner can read."""
+    """Write a safetensors file. The library's `save_file` would make one that only its owner can read."""
     contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
     path.write_bytes(safetensors.torch.save(contiguous))
 
@@ -84,14 +84,14 @@ def _open_safetensors(file: Path) -> dict[str, LazyTensor]:
 
 
 def _read_safetensor(file: Path, name: str) -> Tensor:
-    """The file is mapped for this tensor alone, so its pages leave the process with it."""
+    """Read one tensor. The file is mapped for it alone, so that its pages are freed with it."""
     with safetensors.safe_open(file, "pt") as opened:
         tensor: Tensor = opened.get_tensor(name)
     return tensor
 
 
 def _open_pickle(file: Path) -> dict[str, LazyTensor]:
-    """weights_only runs no pickled code. Only the format since torch 1.6, a zip file, can be mapped."""
+    """Open a file of `torch.save`, running no pickled code. Only a zip file, as since torch 1.6, can be mapped."""
     state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     return _flatten(state)
 

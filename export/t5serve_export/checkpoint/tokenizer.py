@@ -30,11 +30,11 @@ def load_tokenizer(saved: Path | bytes, architecture: Architecture, *, lowercase
     """transformers' tokenizer, from its folder or from the SentencePiece model that a single file holds."""
     vocab_size = architecture.vocab_size
     if isinstance(saved, bytes):
-        reference = from_sentencepiece(parse_sentencepiece(saved), vocab_size)
+        hf_tokenizer = from_sentencepiece(parse_sentencepiece(saved), vocab_size)
     else:
-        reference = load_folder(saved, architecture.family, vocab_size)
+        hf_tokenizer = load_tokenizer_folder(saved, architecture.family, vocab_size)
 
-    num_tokens = max(reference.get_vocab().values()) + 1
+    num_tokens = max(hf_tokenizer.get_vocab().values()) + 1
     if num_tokens > vocab_size:
         raise SetupError(
             f"The tokenizer has {num_tokens} tokens, but the model has embeddings for {vocab_size}. "
@@ -42,28 +42,28 @@ def load_tokenizer(saved: Path | bytes, architecture: Architecture, *, lowercase
         )
     if num_tokens < vocab_size // 2:
         progress.note(f"The tokenizer has only {num_tokens} tokens for {vocab_size} embeddings. Is it the model's own?")
-    if lowercase and reference.is_fast:
-        _lowercase_first(reference.backend_tokenizer)
-    return reference
+    if lowercase and hf_tokenizer.is_fast:
+        _lowercase_first(hf_tokenizer.backend_tokenizer)
+    return hf_tokenizer
 
 
-def load_folder(folder: Path, model_type: str, vocab_size: int) -> Any:
-    """Refuses all that is wrong with the files themselves, whatever model they are used with."""
-    reference = _build(folder, model_type, vocab_size)
-    if reference.split_special_tokens:
+def load_tokenizer_folder(folder: Path, model_type: str, vocab_size: int) -> Any:
+    """Load the tokenizer in a folder, and raise for any fault that does not depend on the model."""
+    hf_tokenizer = _build(folder, model_type, vocab_size)
+    if hf_tokenizer.split_special_tokens:
         raise SetupError("tokenizer_config.json sets split_special_tokens, which t5serve cannot apply.")
-    if not (isinstance(reference, ByT5Tokenizer | MarianTokenizer) or hasattr(reference, "backend_tokenizer")):
-        raise SetupError(f"The tokenizer {type(reference).__name__} is not supported.")
-    _set_default_tokens(reference)
-    return reference
+    if not (isinstance(hf_tokenizer, ByT5Tokenizer | MarianTokenizer) or hasattr(hf_tokenizer, "backend_tokenizer")):
+        raise SetupError(f"The tokenizer {type(hf_tokenizer).__name__} is not supported.")
+    _set_default_tokens(hf_tokenizer)
+    return hf_tokenizer
 
 
-def _set_default_tokens(reference: Any) -> None:
+def _set_default_tokens(hf_tokenizer: Any) -> None:
     """Give T5's pad and unknown tokens to a tokenizer whose config names none, as with a bare tokenizer.json."""
     for role, token in (("pad_token", "<pad>"), ("unk_token", "<unk>")):
-        if getattr(reference, role) is None and token in reference.get_vocab():
-            setattr(reference, role, token)
-    if reference.pad_token is None:
+        if getattr(hf_tokenizer, role) is None and token in hf_tokenizer.get_vocab():
+            setattr(hf_tokenizer, role, token)
+    if hf_tokenizer.pad_token is None:
         raise SetupError('The tokenizer has no <pad>. Name its pad token in tokenizer_config.json, as "pad_token".')
 
 
@@ -81,10 +81,10 @@ def _build(folder: Path, model_type: str, vocab_size: int) -> Any:
         model = parse_sentencepiece((folder / "spiece.model").read_bytes())
         follows_t5 = model.trainer_spec.unk_id == T5_UNKNOWN_ID and model.normalizer_spec.add_dummy_prefix
         if model_type == "umt5" or not follows_t5:  # transformers cannot load the one, and misreads the other
-            return _with_settings(model, vocab_size, files, settings)
+            return _from_sentencepiece_folder(model, vocab_size, files, settings)
     if (folder / BARE_VOCABULARY).exists() and not any((folder / name).exists() for name in VOCABULARIES):
         model = parse_sentencepiece((folder / BARE_VOCABULARY).read_bytes())
-        return _with_settings(model, vocab_size, files, settings)
+        return _from_sentencepiece_folder(model, vocab_size, files, settings)
 
     options = _special_tokens_as_objects(files, settings)
     try:
@@ -110,8 +110,8 @@ def _plain_ids(tokenizer: Any) -> list[list[int]]:
     return list(tokenizer(PLAIN_TEXTS, add_special_tokens=False).input_ids)
 
 
-def _with_settings(model: Any, vocab_size: int, files: Repository, settings: dict[str, Any]) -> Any:
-    """A SentencePiece model, with what its folder's JSON files add."""
+def _from_sentencepiece_folder(model: Any, vocab_size: int, files: Repository, settings: dict[str, Any]) -> Any:
+    """Build a tokenizer from a SentencePiece model, and the added tokens and settings in its folder."""
     added = files.read(Path("added_tokens.json"), dict[str, int], optional=True)
     for id_, token in settings.get("added_tokens_decoder", {}).items():
         added[token["content"]] = int(id_)
@@ -129,7 +129,7 @@ def _with_settings(model: Any, vocab_size: int, files: Repository, settings: dic
 
 
 def _special_tokens_as_objects(files: Repository, settings: dict[str, Any]) -> dict[str, Any]:
-    """Most fine-tuned T5s, and CodeT5, save special tokens as plain dicts, which transformers does not always read."""
+    """Convert special tokens that are saved as dicts, as in CodeT5. transformers does not always read those."""
     entries = settings | files.read(Path("special_tokens_map.json"), dict[str, Any], optional=True)
     options: dict[str, Any] = {}
     for name, value in entries.items():
@@ -154,37 +154,37 @@ def _lowercase_first(backend: Tokenizer) -> None:
     backend.normalizer = normalizers.Sequence(steps)
 
 
-def describe_tokenizer(reference: Any) -> Tokenization:
+def describe_tokenizer(hf_tokenizer: Any) -> Tokenization:
     return Tokenization(
-        pad_id=reference.pad_token_id,
-        unknown_id=reference.unk_token_id,
-        truncation_side=reference.truncation_side,
-        padding_side=reference.padding_side,
-        single_end=isinstance(reference, ByT5Tokenizer),
+        pad_id=hf_tokenizer.pad_token_id,
+        unknown_id=hf_tokenizer.unk_token_id,
+        truncation_side=hf_tokenizer.truncation_side,
+        padding_side=hf_tokenizer.padding_side,
+        single_end=isinstance(hf_tokenizer, ByT5Tokenizer),
     )
 
 
-def save_tokenizer(reference: Any, vocab_size: int, path: Path, *, target: bool = False) -> None:
-    """`target` asks for the decoder's tokenizer, which only in Marian is another."""
-    if isinstance(reference, ByT5Tokenizer):
-        tokenizer = rebuild_byt5(reference)
-    elif isinstance(reference, MarianTokenizer):
-        tokenizer = rebuild_marian(reference, vocab_size, target=target)
+def save_tokenizer(hf_tokenizer: Any, vocab_size: int, path: Path, *, target: bool = False) -> None:
+    """Write tokenizer.json for the server. `target` selects the decoder's, which differs only in Marian."""
+    if isinstance(hf_tokenizer, ByT5Tokenizer):
+        tokenizer = rebuild_byt5(hf_tokenizer)
+    elif isinstance(hf_tokenizer, MarianTokenizer):
+        tokenizer = rebuild_marian(hf_tokenizer, vocab_size, target=target)
     else:
-        tokenizer = Tokenizer.from_str(reference.backend_tokenizer.to_str())
+        tokenizer = Tokenizer.from_str(hf_tokenizer.backend_tokenizer.to_str())
     tokenizer.no_truncation()
     tokenizer.no_padding()
     _keep_offsets_aligned(tokenizer)
-    if target and tokenizer.decoder and reference.clean_up_tokenization_spaces:
+    if target and tokenizer.decoder and hf_tokenizer.clean_up_tokenization_spaces:
         tidy = [decoders.Replace(stray, stray.strip()) for stray in STRAY_SPACES]
         tokenizer.decoder = decoders.Sequence([tokenizer.decoder, decoders.Fuse(), *tidy])
     path.write_text(tokenizer.to_str(), encoding="utf-8")  # `save` would not raise an OSError on a full disk
 
 
 def _keep_offsets_aligned(tokenizer: Tokenizer) -> None:
-    """SentencePiece's normalizer deletes control characters, and shifts all offsets if a text begins with one.
+    """Strip a text's leading control characters before SentencePiece's normalizer runs.
 
-    Deleting those first, with a normalizer that keeps count, changes no id.
+    It would delete them too, so no id changes, but it would shift all offsets.
     """
     normalizer = tokenizer.normalizer
     if "Precompiled" not in repr(normalizer):  # alone, or in a sequence

@@ -24,7 +24,7 @@ OTHER_FILES = [
 def fetch_tokenizer(repository: Repository, subfolder: Path, named: str | None) -> Path:
     """The local folder of the tokenizer that --tokenizer names, or else of the one for this subfolder."""
     if named is None:
-        subfolder = _paired(repository, subfolder)
+        subfolder = _tokenizer_subfolder(repository, subfolder)
     elif Path(named).is_file():
         raise SetupError(f"{named} is a file. Give --tokenizer the folder that holds it.")
     elif repository.has(Path(named)):
@@ -36,9 +36,9 @@ def fetch_tokenizer(repository: Repository, subfolder: Path, named: str | None) 
     elif named is not None and repository.has(subfolder / BARE_VOCABULARY):
         vocabularies = [BARE_VOCABULARY]
     elif repository.offline:
-        raise repository.lacks("tokenizer.")
+        raise repository.not_found("tokenizer.")
     else:
-        raise missing_tokenizer(Path(repository.name) / subfolder)
+        raise tokenizer_not_found(Path(repository.name) / subfolder)
 
     files = []
     for name in vocabularies + SETTINGS + OTHER_FILES:
@@ -48,32 +48,32 @@ def fetch_tokenizer(repository: Repository, subfolder: Path, named: str | None) 
 
 
 def has_tokenizer(repository: Repository, subfolder: Path) -> bool:
-    return _has_vocabulary(repository, _paired(repository, subfolder))
+    return _has_vocabulary(repository, _tokenizer_subfolder(repository, subfolder))
 
 
 def may_hold_tokenizer(repository: Repository, path: Path) -> bool:
-    """As far as that can be told before the file is downloaded."""
+    """Whether a file of weights may hold its tokenizer, judged without downloading it."""
     if path.suffix != ".safetensors":
         return path.suffix == ".gguf"
     names = repository.tensor_names(path)
     return names is None or any(name.endswith(TOKENIZER_TENSOR) for name in names)
 
 
-def missing_tokenizer(place: Path | str) -> SetupError:
+def tokenizer_not_found(location: Path | str) -> SetupError:
     return SetupError(
-        f"{place} holds no tokenizer that t5serve can read. Name the model's own with --tokenizer: "
+        f"{location} holds no tokenizer that t5serve can read. Name the model's own with --tokenizer: "
         f"a Hugging Face id, or a folder with one of {', '.join([*VOCABULARIES, BARE_VOCABULARY])}."
     )
 
 
-def _paired(repository: Repository, subfolder: Path) -> Path:
-    """diffusers keeps the tokenizer for `text_encoder_2` in `tokenizer_2`."""
+def _tokenizer_subfolder(repository: Repository, subfolder: Path) -> Path:
+    """The tokenizer's subfolder. diffusers keeps the one for `text_encoder_2` in `tokenizer_2`."""
     paired = Path(subfolder.as_posix().replace("text_encoder", "tokenizer"))
     return paired if repository.has(paired) else subfolder
 
 
 def _has_vocabulary(repository: Repository, subfolder: Path) -> bool:
-    """Without one, transformers makes up an empty tokenizer that reads every word as <unk>."""
+    """Whether a folder has a vocabulary. Without one, transformers builds a tokenizer that gives only <unk>."""
     if any(repository.has(subfolder / name) for name in VOCABULARIES):
         return True
     for name in SETTINGS:

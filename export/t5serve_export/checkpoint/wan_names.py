@@ -1,4 +1,4 @@
-"""Wan has its own code for umT5's encoder, and publishes the weights under that code's names."""
+"""Translate the tensor names of Wan's own umT5 code to transformers'."""
 
 import re
 
@@ -27,7 +27,7 @@ IN_A_LAYER = re.compile(r"blocks\.(?P<index>\d+)\.(?P<module>.+)\.(?P<tensor>\w+
 
 
 def from_wan_names(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Any other file's tensors are returned as they are."""
+    """Rename the tensors if they have Wan's names."""
     if MARKER not in tensors:
         return tensors
     return {_transformers_name(name): tensor for name, tensor in tensors.items()}

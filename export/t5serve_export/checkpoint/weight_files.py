@@ -46,7 +46,7 @@ def choose_weights(repository: Repository, subfolder: Path) -> str:
         return names[0]
     if names:
         raise SetupError(f"{repository.name} has several variants. Pick one with --filename: {', '.join(names)}.")
-    raise repository.lacks(f"weights that transformers saved. {suggest_filename(repository, subfolder)}".strip())
+    raise repository.not_found(f"weights that transformers saved. {suggest_filename(repository, subfolder)}".strip())
 
 
 def suggest_filename(repository: Repository, subfolder: Path) -> str:
@@ -59,7 +59,7 @@ def suggest_filename(repository: Repository, subfolder: Path) -> str:
 
 
 def fetch_weights(repository: Repository, path: Path, is_needed: Callable[[str], bool]) -> list[Path]:
-    """The file itself or, for an index, the shards that hold a needed tensor."""
+    """Download the file of weights or, for an index, the shards that hold a needed tensor."""
     if path.suffix != ".json":
         return [repository.fetch(path)]
     shards = set()

@@ -17,7 +17,7 @@ from t5serve_export.model.buckets import bucket_lookup
 
 
 class StackWeights(Mapping[str, Tensor]):
-    """Looking a tensor up reads it: in float32, or in the 16-bit type that holds its exact value."""
+    """A `state_dict` that reads each tensor when it is looked up. 16-bit floats stay so, and the rest is float32."""
 
     def __init__(self, tensors: dict[str, LazyTensor]) -> None:
         self._tensors = tensors
@@ -52,7 +52,7 @@ def stack_tensors(checkpoint: Checkpoint, stack: StackName) -> dict[str, LazyTen
 
 
 def save_bias(checkpoint: Checkpoint, path: Path) -> None:
-    """The learned tables and the bucket lookup of each stack that has them, even if the decoder is not exported."""
+    """Write the bias tables and the bucket lookup of each stack that has them, even with no --decoder."""
     arch = checkpoint.architecture
     saved = {}
     for stack, stack_format in (("encoder", checkpoint.family.encoder), ("decoder", checkpoint.family.decoder)):
@@ -64,7 +64,7 @@ def save_bias(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def _read_bias_tables(stored: dict[str, LazyTensor], stack_format: StackFormat) -> list[Tensor]:
-    renamed = {stack_format.our_name(name): tensor for name, tensor in stored.items()}
+    renamed = {stack_format.model_name(name): tensor for name, tensor in stored.items()}
     tables: list[Tensor] = []
     while table := renamed.get(f"biases.{len(tables)}.weight"):
         tables.append(table.read().float())
@@ -72,7 +72,7 @@ def _read_bias_tables(stored: dict[str, LazyTensor], stack_format: StackFormat) 
 
 
 def save_modules(checkpoint: Checkpoint, path: Path) -> None:
-    """The layers that come after the encoder, if any: a sentence model's Dense modules, or a cross-encoder's head."""
+    """Write any layers that come after the encoder: a sentence model's Dense modules, or a cross-encoder's head."""
     if checkpoint.sentence is not None:
         save_tensors(_read_dense_modules(checkpoint.sentence, checkpoint.architecture.d_model), path)
     elif checkpoint.classifier is not None:

@@ -1,4 +1,4 @@
-"""What to export, and where to: the message from the command line to the exporter's process."""
+"""The options of an export: which checkpoint, in what precision, and where the bundle goes."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -36,6 +36,8 @@ class ExportOptions(BaseModel):
 
 
 class ExportJob(BaseModel):
+    """The argument of the exporter's process."""
+
     options: ExportOptions = Field(validation_alias=AliasChoices("options", "source"))
     output: Path
     replace: bool  # for --output. A bundle in the cache is never replaced, and is for this machine to serve.
@@ -50,7 +52,7 @@ class ExportJob(BaseModel):
 
 
 class ExportUnavailable(SetupError):
-    """The checkpoint may be sound, but this machine cannot export it: it lacks torch, the network or room."""
+    """An export that failed for want of torch, the network or disk space, and not through the checkpoint."""
 
 
 def public_name(location: str) -> str:

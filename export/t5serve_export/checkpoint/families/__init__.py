@@ -18,7 +18,7 @@ FAMILIES = {
 }
 SUPPORTED_QUANTIZATIONS = "weights in 32 or 16 bits, fp8, ComfyUI's scaled fp8, and GGUF"
 # Entries of any family's config that make it another model than the one we would build.
-REFUSED_ENTRIES = {
+UNSUPPORTED_ENTRIES = {
     "auto_map": "the model needs code of its own, which t5serve never runs",
     "quantization_config": f"the model is quantized, and t5serve reads only {SUPPORTED_QUANTIZATIONS}",
     "is_decoder": "its attention looks only backwards, and t5serve serves encoders",
@@ -32,14 +32,14 @@ def find_family(config: dict[str, Any]) -> Family:
             f"The architecture {name!r} (model_type in config.json) is not supported. "
             f"t5serve exports: {', '.join(FAMILIES)}."
         )
-    for entry, reason in REFUSED_ENTRIES.items():
+    for entry, reason in UNSUPPORTED_ENTRIES.items():
         if config.get(entry):
             raise SetupError(f"config.json sets {entry}: {reason}.")
     return FAMILIES[name]
 
 
 def model_type_of(config: dict[str, Any]) -> str | None:
-    """Early configs have no `model_type`, but most name the class that saved them."""
+    """The config's `model_type`. Early configs have none, but most name the class that saved them."""
     if config.get("model_type"):
         return str(config["model_type"])
     for class_name in config.get("architectures") or []:

@@ -1,4 +1,4 @@
-"""A family of checkpoints is a reader for its config and a table of its weights' names."""
+"""`Family` describes one kind of checkpoint: how to read its config, and what it names its weights."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ class StackFormat:
     def owns(self, name: str) -> bool:
         return name.startswith(self.scope) and name not in self.unused
 
-    def our_name(self, name: str) -> str | None:
+    def model_name(self, name: str) -> str | None:
         if name in self.tensor_names:
             return self.tensor_names[name]
         module, _, parameter = name.rpartition(".")
@@ -45,15 +45,15 @@ class StackFormat:
         our_module = self.module_names[pattern].format(*LAYER_INDEX.findall(module))
         return f"{our_module}.{parameter}"
 
-    def their_name(self, our_name: str) -> str:
-        """For messages, which should name a tensor as the user's checkpoint does."""
-        our_module, _, parameter = our_name.rpartition(".")
-        indices = LAYER_INDEX.findall(our_name)
+    def checkpoint_name(self, model_name: str) -> str:
+        """The checkpoint's name for one of our model's tensors, for error messages."""
+        our_module, _, parameter = model_name.rpartition(".")
+        indices = LAYER_INDEX.findall(model_name)
         matches = []
         for theirs, ours in self.module_names.items():
             if ours.format(*indices, None) == our_module:
                 matches.append(f"{theirs.format(*indices)}.{parameter}")
-        return " or ".join(matches) or our_name
+        return " or ".join(matches) or model_name
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,10 @@ class Family:
 
 
 def standard_name(name: str) -> str:
-    """A model with a task's head puts a prefix before its body's names. Early BERTs say gamma and beta."""
+    """A tensor's name in transformers' base model.
+
+    A model with a task's head puts a prefix before those names, and early BERTs say gamma and beta.
+    """
     name = re.sub(r"^(model|bert|mpnet|transformer)\.", "", name)
     name = re.sub(r"\.gamma$", ".weight", name)
     return re.sub(r"\.beta$", ".bias", name)
@@ -88,5 +91,5 @@ def read_activation(name: str) -> Activation:
 
 
 def in_layers(their_layers: str, names: Mapping[str, str]) -> dict[str, str]:
-    """From names within one layer to names within the stack."""
+    """Turn a table of names within one layer into one for the whole stack."""
     return {f"{their_layers}.{{}}.{theirs}": f"layers.{{}}.{ours}" for theirs, ours in names.items()}

@@ -10,7 +10,7 @@ from t5serve_export.checkpoint.families.family import TIED_TOKEN_TABLES, Family,
 
 
 class Config(BaseModel):
-    """With the `encoder_` or `decoder_` taken off the entries of the half that is read."""
+    """The entries of config.json for one stack, without their prefix `encoder_` or `decoder_`."""
 
     vocab_size: PositiveInt
     d_model: PositiveInt

@@ -77,11 +77,11 @@ def _feed_forward(config: Config) -> tuple[str, bool]:
 
 
 def _output_scale(config: Config) -> float:
-    """An output layer that was trained tied to the embeddings expects smaller inputs. mT5's never was."""
+    """The factor on the decoder's output. It is below 1 if the output layer was trained tied to the embeddings."""
     scaled = config.scale_decoder_outputs
     if scaled is None:
         scaled = config.tie_word_embeddings
-    if scaled and config.model_type != "mt5":
+    if scaled and config.model_type != "mt5":  # mT5's never was, whatever its config says
         return float(config.d_model**-0.5)
     return 1.0
 

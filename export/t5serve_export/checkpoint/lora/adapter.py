@@ -82,7 +82,7 @@ class Adapter:
     weight_file: Path
     strength: float = 1.0
 
-    def mismatch(self, cause: str) -> SetupError:
+    def mismatch_error(self, cause: str) -> SetupError:
         """The error for an adapter whose names or shapes are not the model's."""
         base = (self.config and self.config.base_model_name_or_path) or "another model"
         return SetupError(f"The adapter {self.name} was made for {base}, and does not fit this model: {cause}.")
@@ -97,8 +97,8 @@ def fetch_named_adapter(location: str) -> Adapter:
 
 def fetch_peft_adapter(repository: Repository, subfolder: Path) -> Adapter:
     if not repository.has(subfolder / PEFT_CONFIG):
-        remedy = "For a LoRA that is one file, give --adapter that file's path."
-        raise repository.lacks(f"{subfolder / PEFT_CONFIG}, so it is not a PEFT adapter. {remedy}")
+        hint = "For a LoRA that is one file, give --adapter that file's path."
+        raise repository.not_found(f"{subfolder / PEFT_CONFIG}, so it is not a PEFT adapter. {hint}")
     config = repository.read(subfolder / PEFT_CONFIG, LoraConfig)
     config.check_supported(repository.name)
 
@@ -109,10 +109,10 @@ def fetch_peft_adapter(repository: Repository, subfolder: Path) -> Adapter:
 
 
 def open_base_model(adapter: Adapter) -> Repository:
-    remedy = "Name the base model as MODEL, and the adapter with --adapter."
+    hint = "Name the base model as MODEL, and the adapter with --adapter."
     if not adapter.config or not adapter.config.base_model_name_or_path:
-        raise SetupError(f"The adapter {adapter.name} does not name its base model. {remedy}")
+        raise SetupError(f"The adapter {adapter.name} does not name its base model. {hint}")
     try:
         return Repository(adapter.config.base_model_name_or_path, adapter.config.revision)
     except SetupError as error:
-        raise type(error)(f"{adapter.name} is an adapter, and needs its base model. {error} {remedy}") from None
+        raise type(error)(f"{adapter.name} is an adapter, and needs its base model. {error} {hint}") from None

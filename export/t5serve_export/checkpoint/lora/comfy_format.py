@@ -67,12 +67,12 @@ def apply_lora_file(base: dict[str, LazyTensor], adapter: Adapter) -> dict[str, 
     weight_names["shared"] = "encoder.embed_tokens.weight"  # a file may hold both, and the encoder reads this one
     changed = {}
     for module, parts in parts_by_module.items():
-        name = weight_names.get(module.replace(".", "_"))
-        if name is None or name not in base:
-            raise adapter.mismatch(f"the model has no {module}")
-        if name in changed:
-            raise SetupError(f"{adapter.name} changes {name} under two names.")
-        changed[name] = _apply_parts(adapter, config, module, parts, base[name])
+        weight_name = weight_names.get(module.replace(".", "_"))
+        if weight_name is None or weight_name not in base:
+            raise adapter.mismatch_error(f"the model has no {module}")
+        if weight_name in changed:
+            raise SetupError(f"{adapter.name} changes {weight_name} under two names.")
+        changed[weight_name] = _apply_parts(adapter, config, module, parts, base[weight_name])
 
     others = f" Left out: {_describe(left_out)}." if left_out else ""
     progress.note(f"{adapter.name} changes {len(changed)} of the T5's weights.{others}")
@@ -109,7 +109,7 @@ def _split_name(adapter: Adapter, name: str) -> tuple[str, str]:
 
 
 def _diffusers_config(adapter: Adapter, prefix: str) -> LoraConfig | None:
-    """diffusers keeps each component's PEFT config, and so its alpha, in the file's metadata."""
+    """The T5's PEFT config, which diffusers saves in the file's metadata. It holds the alpha."""
     try:
         entries = json.loads(read_metadata(adapter.weight_file).get("lora_adapter_metadata", "{}"))
         own = {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
@@ -155,4 +155,5 @@ def _apply_dora_scale(base: LazyTensor, merged: LazyTensor, dora_scale: LazyTens
     else:
         lengths = weight.norm(dim=0, keepdim=True)
     lengths += torch.finfo(torch.float32).eps
-    return weight * (dora_scale.read().float().reshape(lengths.shape) / lengths)
+    weight *= dora_scale.read().float().reshape(lengths.shape) / lengths
+    return weight

@@ -22,7 +22,7 @@ def merge_adapter(base: dict[str, LazyTensor], adapter: Adapter, family: Family)
             continue  # a task's head, which only the adapter has
         if weight.shape != base[name].shape:
             shapes = f"{list(weight.shape)}, and the model's {list(base[name].shape)}"
-            raise adapter.mismatch(f"its {name} has the shape {shapes}")
+            raise adapter.mismatch_error(f"its {name} has the shape {shapes}")
         if adapter.strength != 1:
             changed[name] = LazyTensor(weight.shape, partial(_interpolate, base[name], weight, adapter.strength))
 
@@ -36,5 +36,5 @@ def merge_adapter(base: dict[str, LazyTensor], adapter: Adapter, family: Family)
 
 
 def _interpolate(base: LazyTensor, changed: LazyTensor, strength: float) -> Tensor:
-    """`base + strength * (changed - base)`. For a plain LoRA that equals a factor on its scale."""
+    """Scale an adapter's change: `base + strength * (changed - base)`."""
     return base.read().float().lerp(changed.read().float(), strength)

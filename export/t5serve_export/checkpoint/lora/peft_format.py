@@ -44,10 +44,10 @@ def apply_peft_adapter(
         elif name in base or (name.startswith(TASK_HEADS) and name not in updates):
             changed[name] = replacements[name]
         elif not family.only_in_decoder(name):  # without --decoder, those may not have been fetched
-            raise adapter.mismatch(f"the model has no {name}")
+            raise adapter.mismatch_error(f"the model has no {name}")
     for name in _targeted_weights(base, config, family):
         if name not in updates:  # so it was made for a model with the same shapes and fewer layers
-            raise adapter.mismatch(f"it targets {name}, but has nothing for it")
+            raise adapter.mismatch_error(f"it targets {name}, but has nothing for it")
     return changed
 
 
