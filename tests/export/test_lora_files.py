@@ -134,3 +134,7 @@ def test_diffusers_keeps_the_alpha_in_the_files_metadata(model, tiny_checkpoint,
 def test_a_file_that_cannot_be_merged_whole_is_refused(tiny_checkpoint, tmp_path, tensors, cause):
     lora = save(tmp_path, OTHER_MODELS | {name: torch.ones(shape) for name, shape in tensors.items()})
     assert cause in export_error(tiny_checkpoint, adapter=lora)
+
+
+def test_a_mistyped_path_is_not_looked_up_on_the_hub(tiny_checkpoint):
+    assert "no such file" in export_error(tiny_checkpoint, adapter="loras/stile.safetensors")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel, Field
 
 from t5serve.bundle.manifest import Precision
 from t5serve.errors import SetupError
@@ -38,17 +38,13 @@ class ExportOptions(BaseModel):
 class ExportJob(BaseModel):
     """The argument of the exporter's process."""
 
-    options: ExportOptions = Field(validation_alias=AliasChoices("options", "source"))
+    options: ExportOptions
     output: Path
     replace: bool  # for --output. A bundle in the cache is never replaced, and is for this machine to serve.
 
     # The exit statuses of an export that has said why it failed.
     REFUSED: ClassVar[int] = 65
     UNAVAILABLE: ClassVar[int] = 69
-
-    @property
-    def source(self) -> ExportOptions:
-        return self.options
 
 
 class ExportUnavailable(SetupError):

@@ -90,8 +90,11 @@ class Adapter:
 
 def fetch_named_adapter(location: str) -> Adapter:
     """The adapter that --adapter names: a file, a folder or a Hugging Face id."""
-    if Path(location).is_file():
-        return Adapter(public_name(location), None, Path(location))
+    path = Path(location)
+    if path.is_file():
+        return Adapter(path.name, None, path)
+    if path.suffix == ".safetensors" and not path.exists():
+        raise SetupError(f"--adapter names {location}, and there is no such file.")
     return fetch_peft_adapter(Repository(location), Path())
 
 
