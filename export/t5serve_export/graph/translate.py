@@ -10,7 +10,7 @@ from torch import fx, nn
 from t5serve.bundle.manifest import Precision
 from t5serve.runtime.layout import PADDED_LAYOUT, round_up
 from t5serve.runtime.packing import live_rows_input, tap_width
-from t5serve_export.graph import functions, trace
+from t5serve_export.graph import functions, pad_basis, trace
 from t5serve_export.graph.builder import ARITHMETIC, GraphBuilder
 from t5serve_export.graph.functions import FLOAT
 from t5serve_export.graph.int8 import SCALE_DEPTH
@@ -20,12 +20,6 @@ from t5serve_export.model.blocks import Stack
 from t5serve_export.model.encoder import Encoder
 
 ABSENT = ""  # an optional input of a node
-
-# How far a pad's input may be from its combination of the basis, as a share of its length: see kernels/pad_basis.h.
-# Each is about the error that the precision has anyway.
-PAD_TOLERANCES: dict[Precision, float] = {"fp32": 5e-6, "fp16": 3e-4, "bf16": 2e-3, "int8": 3e-3}
-# A pad costs depth * width as it is, and a multiple of depth + width through a basis. From this ratio on, that gains.
-MIN_BASIS_RATIO = 600
 
 
 class Translator:
@@ -96,7 +90,7 @@ class Translator:
             "width": width,
             "activation": linear.activation_number,
             "may_round_inputs": int(self._precision == "bf16"),
-            "pad_tolerance": PAD_TOLERANCES[self._precision],
+            "pad_tolerance": pad_basis.TOLERANCES[self._precision],
         }
         norm = folded.get("norm")
         inputs.append(f"{norm}.weight" if norm else ABSENT)
@@ -132,8 +126,9 @@ class Translator:
         """Every encoder's graph has this input, but only a layer that is wide enough to gain by it reads it."""
         if not isinstance(self._model, Encoder):
             return ABSENT
-        pad_ranges = self._graph.input("pad_ranges")
-        return pad_ranges if depth * width >= MIN_BASIS_RATIO * (depth + width) else ABSENT
+        pad_ranges = self._graph.input(pad_basis.PAD_RANGES)
+        gains = pad_basis.model_gains(self._model.arch) and pad_basis.layer_gains(depth, width)
+        return pad_ranges if gains else ABSENT
 
     def _read_rows(self, layer: int) -> str:
         is_encoders_last = isinstance(self._model, Encoder) and layer == self._model.arch.num_layers - 1

@@ -11,8 +11,9 @@ from t5serve.bundle.folder import Bundle, StackFiles
 from t5serve.bundle.manifest import FORMAT_VERSION, Manifest, Precision
 from t5serve.errors import SetupError
 from t5serve.runtime.options import DeviceOptions
-from t5serve.runtime.session import open_session, probe_error
+from t5serve.runtime.session import Session, open_session, probe_error
 from t5serve_export.calibration import calibrate
+from t5serve_export.graph.pad_basis import model_gains
 from t5serve_export.graph.write import write_graphs
 from t5serve_export.migration.stored_weights import stored_weights
 from t5serve_export.model.blocks import Stack
@@ -20,6 +21,7 @@ from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder
 from t5serve_export.progress import step
 from t5serve_export.stacks import open_unfinished, write_decoder, write_encoder
+from t5serve_export.verify.pad_check import check_pad_basis
 
 SAME_IN_EVERY_FORMAT = (bundle.TOKENIZER, bundle.TARGET_TOKENIZER, bundle.BIAS, bundle.MODULES)
 
@@ -42,8 +44,12 @@ def migrate(older: Bundle, folder: Path) -> None:
 
     with step("Checking it against the bundle's reference vectors"):
         migrated = open_unfinished(manifest, folder)
-        _check(migrated, older.folder)
-    bundle.write_manifest(folder, migrated.manifest)
+        session = open_session(migrated, DeviceOptions(device="cpu"))
+        _check(migrated, session, older.folder)
+        manifest = migrated.manifest
+        if model_gains(manifest.architecture):
+            manifest = check_pad_basis(migrated, session, expected=None)
+    bundle.write_manifest(folder, manifest)
 
 
 def _convert_weights(older: Bundle, manifest: Manifest, folder: Path) -> None:
@@ -72,10 +78,10 @@ def _keep_weights(older: Bundle, folder: Path) -> None:
             write_graphs(model, [tensor for tensor in initializers if tensor.external_data], precision, folder, files)
 
 
-def _check(migrated: Bundle, original: Path) -> None:
+def _check(migrated: Bundle, session: Session, original: Path) -> None:
     probe = migrated.manifest.probe
     assert probe is not None
-    error = probe_error(open_session(migrated, DeviceOptions(device="cpu")), probe)
+    error = probe_error(session, probe)
     if not error <= probe.tolerance:
         raise SetupError(
             f"In today's format, the bundle in {original} is {error:.1%} off its reference vectors, and the limit is "

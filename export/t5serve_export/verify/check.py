@@ -15,6 +15,7 @@ from t5serve.runtime.session import Session, probe_error
 from t5serve_client.results import EncodeResult
 from t5serve_export.verify import bounds
 from t5serve_export.verify.decoder_check import verify_decoder
+from t5serve_export.verify.pad_check import check_pad_basis
 from t5serve_export.verify.reference import Batch, Reference
 from t5serve_export.verify.samples import DOCUMENTS, QUERY
 
@@ -26,7 +27,8 @@ def check_bundle(bundle: Bundle, session: Session, reference: Reference) -> Mani
         error = verify_decoder(bundle, session.decoder, reference.scored)
         verification = verification.model_copy(update={"max_logprob_error": error})
     probe = _make_probe(session, bundle.manifest.precision, reference.short)
-    return bundle.manifest.model_copy(update={"verification": verification, "probe": probe})
+    manifest = bundle.manifest if reference.padded is None else check_pad_basis(bundle, session, reference.padded)
+    return manifest.model_copy(update={"verification": verification, "probe": probe})
 
 
 def verify(bundle: Bundle, session: Session, reference: Reference) -> Verification:

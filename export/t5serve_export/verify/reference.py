@@ -9,8 +9,19 @@ import torch
 from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Floats
 from t5serve_export.checkpoint.loader import Checkpoint
+from t5serve_export.graph.pad_basis import model_gains
 from t5serve_export.verify.reference_pooling import count_prompt_tokens, pool_by_mean, pool_by_modules
-from t5serve_export.verify.samples import DOCUMENTS, LONG_TEXT, PROMPT, QUERY, SHORT_TEXTS, SOURCE, TARGET
+from t5serve_export.verify.samples import (
+    DOCUMENTS,
+    IMAGE_PROMPT,
+    LONG_TEXT,
+    PADDED_LENGTH,
+    PROMPT,
+    QUERY,
+    SHORT_TEXTS,
+    SOURCE,
+    TARGET,
+)
 from t5serve_export.verify.streamed_model import load_streamed
 
 # transformers keeps the attention weights of every layer, so a large model is checked on a shorter text.
@@ -46,6 +57,7 @@ class Reference:
     prompt: str  # before every text
     short: Batch
     long: Batch
+    padded: Floats | None  # IMAGE_PROMPT's encoding, with its pads attended to, for a model that takes a basis of those
     scored: Scored | None
     logits: Floats | None  # a cross-encoder's, for QUERY and each of DOCUMENTS
 
@@ -58,9 +70,10 @@ def run_reference(checkpoint: Checkpoint) -> Reference:
     max_length = check_length(checkpoint.architecture)
     short = _encode(checkpoint, encoder, tokenizer, prompt, SHORT_TEXTS, min(max_length, MAX_SHORT_LENGTH))
     long = _encode(checkpoint, encoder, tokenizer, prompt, [LONG_TEXT], max_length)
+    padded = _encode_padded(encoder, tokenizer) if model_gains(checkpoint.architecture) else None
     scored = _score_target(checkpoint, tokenizer) if checkpoint.decoding else None
     logits = _score_pairs(checkpoint, tokenizer) if checkpoint.classifier else None
-    return Reference(prompt, short, long, scored, logits)
+    return Reference(prompt, short, long, padded, scored, logits)
 
 
 def check_length(arch: Architecture) -> int:
@@ -96,6 +109,13 @@ def _encode(
         attentions=torch.stack([output.attentions[0], output.attentions[-1]], dim=1).numpy(),
         embeddings=embeddings.numpy(),
     )
+
+
+def _encode_padded(encoder: Any, tokenizer: Any) -> Floats:
+    padding = {"padding": "max_length", "max_length": PADDED_LENGTH, "padding_side": "right"}
+    ids = tokenizer(IMAGE_PROMPT, **padding, return_tensors="pt").input_ids
+    encoding: Floats = encoder(ids).last_hidden_state[0].numpy()
+    return encoding
 
 
 def _score_target(checkpoint: Checkpoint, tokenizer: Any) -> Scored:

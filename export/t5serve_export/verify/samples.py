@@ -12,4 +12,5 @@ SHORT_TEXTS = ["", "Is  the\tbridge open?", PROSE[:200], "Café ﬁn, 世界. " 
 LONG_TEXT = PROSE * 5  # it reaches the last bucket, and takes several tiles
 PROMPT = "Represent the text: "  # for a sentence model, which may leave a prompt out of its pooling
 QUERY, DOCUMENTS = "Who sold honey?", [PROSE[:100], PROSE[200:300]]  # for a cross-encoder
+IMAGE_PROMPT, PADDED_LENGTH = "A grey heron stands in fog at dawn, oil on canvas", 512
 SOURCE, TARGET = PROSE[:200], PROSE[200:]

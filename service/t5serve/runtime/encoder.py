@@ -30,6 +30,7 @@ class EncoderInput:
     edits: Sequence[Edit] = ()
     key_positions: Integers | None = None  # the tokens that can be attended to, in order; None is all
     tap_rows: Integers | None = None  # the token that each row of a tap is taken from; None is each in turn
+    pad_basis: bool = True  # the export's check turns this off, to compare
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class EncoderGraph:
             key_rows = rows if text.key_positions is None else rows[text.key_positions]
             attending.append(Attending(len(rows), key_rows, head_mask=text.head_mask, key_positions=text.key_positions))
             selection.add(index, text.taps, rows if text.tap_rows is None else rows[text.tap_rows])
-            if len(rows) > MIN_BASIS_PADS and text.ids[-1] == text.ids[-MIN_BASIS_PADS]:
+            if text.pad_basis and len(rows) > MIN_BASIS_PADS and text.ids[-1] == text.ids[-MIN_BASIS_PADS]:
                 first_pad = rows[0] + len(rows) - count_leading_equals(text.ids[::-1])
                 pad_ranges.append((first_pad, num_rows))
             if text.mean_rows is not None:

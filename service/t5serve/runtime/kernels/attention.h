@@ -18,8 +18,13 @@ namespace t5serve {
 constexpr Index kQueriesPerTask = 512;
 constexpr Index kKeysPerBlock = 96;
 constexpr Index kHeadsPerLoneQuery = 4;
-constexpr Index kKeysAhead = 6;
+constexpr Index kRowsAhead = 6;
 constexpr float kLowestScore = -1e30F;
+
+// Rows lie too far apart for the CPU to foresee which comes next.
+INLINE void prefetch_row(const float* row, Index count) {
+    for (Index i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(row + i);
+}
 
 struct Attention {
     Index num_texts;
@@ -55,11 +60,8 @@ struct Attention {
 
     Index key_position(Index text, Index key) const { return key_positions[text * positions_stride + key]; }
 
-    // Rows lie too far apart for the CPU to foresee which comes next.
     INLINE void prefetch(const float* rows, Index text, Index key, Index head, Index count) const {
-        if (key >= num_keys[text]) return;
-        const float* start = rows + key_offset(text, key, head);
-        for (Index i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(start + i);
+        if (key < num_keys[text]) prefetch_row(rows + key_offset(text, key, head), count);
     }
 
     float bias(Index head, Index relative_position) const {
@@ -149,8 +151,8 @@ INLINE void read_keys(const Attention& attention, const AttentionTask& task, Ind
     for (Index key = first_key; key < attention.num_keys[task.text]; key++) {
         const Index position = attention.key_position(task.text, key) - attention.key_position(task.text, first_key);
         if (position >= kKeysPerBlock) return;
-        attention.prefetch(attention.keys, task.text, key + kKeysAhead, task.head, d_kv);
-        attention.prefetch(attention.values, task.text, key + kKeysAhead, task.head, d_kv);
+        attention.prefetch(attention.keys, task.text, key + kRowsAhead, task.head, d_kv);
+        attention.prefetch(attention.values, task.text, key + kRowsAhead, task.head, d_kv);
         const Index offset = attention.key_offset(task.text, key, task.head);
         std::memcpy(block.keys + block.num_keys * d_kv, attention.keys + offset, d_kv * sizeof(float));
         std::memcpy(block.values + block.num_keys * d_kv, attention.values + offset, d_kv * sizeof(float));
@@ -177,6 +179,7 @@ inline void attend_with_many_queries(const Attention attention, const AttentionT
     const float query_scale = attention.scale * kLog2E;
     for (Index q = 0; q < task.num_queries; q++) {
         const float* query = attention.queries + attention.offset(first_row + q, task.head);
+        if (q + kRowsAhead < task.num_queries) prefetch_row(query + kRowsAhead * attention.row_stride, d_kv);
         PerQuery* const transposed = tiles[q / kTileColumns].queries;
         for (Index d = 0; d < d_kv; d++) transposed[d].set(q % kTileColumns, query[d] * query_scale);
     }
@@ -202,6 +205,8 @@ inline void attend_with_many_queries(const Attention attention, const AttentionT
         const PerQuery* const context = tiles[q / kTileColumns].context;
         const float factor = head_factor / tiles[q / kTileColumns].total.get(q % kTileColumns);
         float* output = attention.output(first_row + q, task.head);
+        if (q + kRowsAhead < task.num_queries)
+            prefetch_row(attention.output(first_row + q + kRowsAhead, task.head), d_kv);
         for (Index d = 0; d < d_kv; d++) output[d] = context[d].get(q % kTileColumns) * factor;
     }
 }
@@ -232,7 +237,7 @@ inline void attend_with_lone_query(const Attention attention, const AttentionTas
     float* const scores = score_memory.data();  // [heads, padded_keys]
 
     for (Index k = 0; k < num_keys; k++) {
-        attention.prefetch(attention.keys, task.text, k + kKeysAhead, task.head, num_heads * d_kv);
+        attention.prefetch(attention.keys, task.text, k + kRowsAhead, task.head, num_heads * d_kv);
         const Index key_offset = attention.key_offset(task.text, k, task.head);
         for (Index h = 0; h < num_heads; h++) {
             const float* query = attention.queries + offset + h * d_kv;
@@ -255,7 +260,7 @@ inline void attend_with_lone_query(const Attention attention, const AttentionTas
     float* const output = attention.output(attention.query_starts[task.text], task.head);
     std::fill_n(output, num_heads * d_kv, 0.0F);
     for (Index k = 0; k < num_keys; k++) {
-        attention.prefetch(attention.values, task.text, k + kKeysAhead, task.head, num_heads * d_kv);
+        attention.prefetch(attention.values, task.text, k + kRowsAhead, task.head, num_heads * d_kv);
         const float* value = attention.values + attention.key_offset(task.text, k, task.head);
         for (Index h = 0; h < num_heads; h++) {
             const float weight = scores[h * padded_keys + k] * factors[h];

@@ -24,20 +24,24 @@ constexpr Index kBlockRows = 96;
 constexpr Index kBlockColumns = 512;
 constexpr Index kSliceDepth = 8192 / kTileColumns;
 
+// The steps that follow the product, and where their result goes.
+struct Epilogue {
+    Index num_columns;
+    const float* bias;      // [columns], or null
+    const float* gate;      // [rows, columns], or null
+    const float* residual;  // [rows, columns], or null
+    Activation activation;
+    float* outputs;  // [rows, columns]
+};
+
 template <class Weight>
-struct Linear {
+struct Linear : Epilogue {
     Index num_rows;
     Index depth;
-    Index num_columns;
     const float* inputs;  // [rows, depth]
     const Weight* panels;
-    const float* scales;     // in int8: [panels, parts, 16]
-    const float* smoothing;  // in int8: [parts * 256]
-    const float* bias;       // [columns], or null
-    const float* gate;       // [rows, columns], or null
-    const float* residual;   // [rows, columns], or null
-    Activation activation;
-    float* outputs;             // [rows, columns]
+    const float* scales;        // in int8: [panels, parts, 16]
+    const float* smoothing;     // in int8: [parts * 256]
     const Index* read_columns;  // if there are any, no other column is needed
     Index num_read_columns;
 };
@@ -136,14 +140,15 @@ void accumulate(const Linear<Weight>& layer, const Block& block, BlockSums& sums
 }
 
 // Takes some columns of one row from their sums to their outputs. All rows share this one copy, and so round alike.
-template <class Weight>
-__attribute__((noinline)) void finish_row(const Linear<Weight>& shared, Index row, Index first_column,
-                                          Index num_columns, const Floats* sums) {
-    const Linear<Weight> layer = shared;  // a copy, which no store can change
+NOINLINE void finish_row(const Epilogue layer, Index row, Index first_column, Index num_columns, const Floats* sums) {
     const Index start = row * layer.num_columns + first_column;
+    const Index ahead = start + kTileRows * layer.num_columns;  // rows lie too far apart for the CPU to foresee this
     for (Index column = 0; column < num_columns; column += kLanes) {
         const Index count = num_columns - column;
         Floats result = sums[column / kLanes];
+        __builtin_prefetch(layer.outputs + ahead + column, 1, 2);
+        if (layer.gate) __builtin_prefetch(layer.gate + ahead + column, 0, 2);
+        if (layer.residual) __builtin_prefetch(layer.residual + ahead + column, 0, 2);
         if (layer.bias) result += load_up_to(layer.bias + first_column + column, count);
         result = activate(layer.activation, result);
         if (layer.gate) result *= load_up_to(layer.gate + start + column, count);

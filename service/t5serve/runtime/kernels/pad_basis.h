@@ -27,7 +27,7 @@ constexpr Index kPadsPerTask = 32;
 constexpr Index kStripColumns = 512;  // one thread takes so many columns of all the pads at a time
 constexpr Index kStripVectors = kStripColumns / kLanes;
 
-struct Pads {
+struct Rows {
     Index count;
     Index depth;
     const float* rows;  // [count, depth]
@@ -36,7 +36,7 @@ struct Pads {
 struct PadBasis {
     Index rank = 0;
     std::vector<Index> pivots;   // [rank]: the pad that each vector was taken from
-    std::vector<float> factors;  // [pads, kMaxRank]
+    std::vector<float> factors;  // [pads and zeros to fill a tile, kMaxRank]
     std::vector<Index> ranks;    // [pads]: a pad's later factors are zeros
     std::vector<float> limits;   // [pads]: the largest squared error that is allowed
     std::vector<bool> fits;      // [pads]: the others must be multiplied as they are
@@ -47,22 +47,27 @@ struct PadBasis {
 using Sketch = Floats[kSketchWidth / kLanes];
 using Strip = Floats[kStripVectors];
 
+// For a tile of pads: sums = their factors @ vectors
+NOINLINE void combine_tile(const PadBasis& basis, Index first_pad, Index num_pads, const Strip* vectors, Strip* sums) {
+    const Index rank = *std::max_element(&basis.ranks[first_pad], &basis.ranks[first_pad] + num_pads);
+    const float* const factors = &basis.factors[first_pad * kMaxRank];
+    for (Index tile = 0; tile < kStripVectors; tile += kTileVectors) {
+        multiply_tile<kTileRows>(
+            0, rank, [](Index, Index) { return Floats{}; },
+            [&](Index row, Index k) { return factors[row * kMaxRank + k]; },
+            [&](Index k, Index v) { return vectors[k][tile + v]; },
+            [&](Index row, Index v, Floats sum) { sums[row][tile + v] = sum; });
+    }
+}
+
 // Calls use(pad, its factors @ vectors) for each pad that fits. `vectors` holds one strip of columns.
 template <class Use>
-void combine(const PadBasis& basis, const Strip* vectors, Index num_columns, Use use) {
+void combine(const PadBasis& basis, const Strip* vectors, Use use) {
     const auto num_pads = static_cast<Index>(basis.ranks.size());
     Strip sums[kTileRows];
     for (Index first = 0; first < num_pads; first += kTileRows) {
         const Index height = std::min(kTileRows, num_pads - first);
-        const Index rank = *std::max_element(&basis.ranks[first], &basis.ranks[first] + height);
-        const float* const factors = &basis.factors[first * kMaxRank];
-        for (Index tile = 0; tile * kLanes < num_columns; tile += kTileVectors) {
-            multiply(
-                0, height, rank, [](Index, Index) { return Floats{}; },
-                [&](Index row, Index k) { return factors[row * kMaxRank + k]; },
-                [&](Index k, Index v) { return vectors[k][tile + v]; },
-                [&](Index row, Index v, Floats sum) { sums[row][tile + v] = sum; });
-        }
+        combine_tile(basis, first, height, vectors, sums);
         for (Index row = 0; row < height; row++) {
             if (basis.fits[first + row]) use(first + row, sums[row]);
         }
@@ -118,6 +123,18 @@ INLINE float dot(const Sketch& a, const Sketch& b) {
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
+// Subtracts a multiple of the direction, and returns the square of what is left.
+INLINE float subtract(Sketch& residual, float factor, const Sketch& direction) {
+    Floats sums[4]{};
+    for (Index v = 0; v < kSketchWidth / kLanes; v += 4) {
+        UNROLL for (Index i = 0; i < 4; i++) {
+            residual[v + i] -= factor * direction[v + i];
+            sums[i] += residual[v + i] * residual[v + i];
+        }
+    }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 // Gram-Schmidt on the sketches. Each step takes the pad that is farthest from its limit as the next vector, and
 // subtracts that direction from every pad that is not yet within its own.
 inline void choose_factors(Sketch* residuals, Index max_rank, PadBasis& basis) {
@@ -145,9 +162,8 @@ inline void choose_factors(Sketch* residuals, Index max_rank, PadBasis& basis) {
 
         for (const Index pad : open_pads) {
             const float factor = dot(residuals[pad], direction);
-            for (Index v = 0; v < kSketchWidth / kLanes; v++) residuals[pad][v] -= factor * direction[v];
-            excess[pad] = dot(residuals[pad], residuals[pad]) / basis.limits[pad];
             basis.factors[pad * kMaxRank + basis.rank] = factor;
+            excess[pad] = subtract(residuals[pad], factor, direction) / basis.limits[pad];
             basis.ranks[pad] = basis.rank + 1;
         }
         basis.pivots.push_back(pivot);
@@ -156,7 +172,7 @@ inline void choose_factors(Sketch* residuals, Index max_rank, PadBasis& basis) {
 }
 
 // One strip of the vectors at their full length. Each is its pivot's row, less what the earlier ones explain.
-inline void make_vectors(const Pads& pads, const PadBasis& basis, Index first_column, Strip* vectors) {
+inline void make_vectors(const Rows& pads, const PadBasis& basis, Index first_column, Strip* vectors) {
     for (Index index = 0; index < basis.rank; index++) {
         const Index pivot = basis.pivots[index];
         Strip& vector = vectors[index];
@@ -173,7 +189,7 @@ inline void make_vectors(const Pads& pads, const PadBasis& basis, Index first_co
 }
 
 // Writes the vectors, [rank, depth], and takes `fits` from each pad that they do not give within its limit.
-inline void make_vectors_and_check(const Pads& pads, PadBasis& basis, float* all_vectors, const Threads& threads) {
+inline void make_vectors_and_check(const Rows& pads, PadBasis& basis, float* all_vectors, const Threads& threads) {
     const Index num_strips = divide_up(pads.depth, kStripColumns);
     std::vector<float> squares(num_strips * pads.count);
     threads.for_each(num_strips, [&](Index strip) {
@@ -185,7 +201,7 @@ inline void make_vectors_and_check(const Pads& pads, PadBasis& basis, float* all
         for (Index index = 0; index < basis.rank; index++) {
             std::memcpy(all_vectors + index * pads.depth + first_column, vectors[index], num_columns * sizeof(float));
         }
-        combine(basis, vectors, num_columns, [&](Index pad, const Strip& combined) {
+        combine(basis, vectors, [&](Index pad, const Strip& combined) {
             const float* const row = pads.rows + pad * pads.depth + first_column;
             Floats sums{};
             for (Index k = 0; k < num_columns; k += kLanes) {
@@ -205,9 +221,9 @@ inline void make_vectors_and_check(const Pads& pads, PadBasis& basis, float* all
 }
 
 // `vectors` has room for half as many rows as there are pads. Where a basis would not pay, no pad fits.
-inline PadBasis find_basis(const Pads& pads, float tolerance, float* vectors, const Threads& threads) {
+inline PadBasis find_basis(const Rows& pads, float tolerance, float* vectors, const Threads& threads) {
     PadBasis basis;
-    basis.factors.resize(pads.count * kMaxRank);
+    basis.factors.resize((pads.count + kTileRows) * kMaxRank);
     basis.ranks.resize(pads.count);
     basis.limits.resize(pads.count);
     basis.fits.resize(pads.count);

@@ -1,0 +1,32 @@
+"""Which linear layers multiply only a basis of a text's pads, and how closely. pad_basis.h has the method."""
+
+from pathlib import Path
+
+import onnx
+
+from t5serve.bundle.manifest import Architecture, Precision
+
+PAD_RANGES = "pad_ranges"  # the graph's input
+
+# How far a pad's input may be from its combination of the basis, as a share of its length.
+# Each is about the error that the precision has anyway.
+TOLERANCES: dict[Precision, float] = {"fp32": 5e-6, "fp16": 3e-4, "bf16": 2e-3, "int8": 3e-3}
+# A pad costs depth * width as it is, and a multiple of depth + width through a basis. From this ratio on, that gains.
+MIN_RATIO = 700
+
+
+def layer_gains(depth: int, width: int) -> bool:
+    return depth * width >= MIN_RATIO * (depth + width)
+
+
+def model_gains(arch: Architecture) -> bool:
+    """Whether any of an encoder's layers does. With absolute positions, pads have little in common."""
+    return not arch.num_positions and layer_gains(arch.d_model, max(arch.d_ff, 3 * arch.attention_width))
+
+
+def remove_pad_basis(graph_file: Path) -> None:
+    """Make every layer of a written graph multiply its pads as they are."""
+    model = onnx.load(graph_file, load_external_data=False)
+    for node in model.graph.node:
+        node.input[:] = ["" if name == PAD_RANGES else name for name in node.input]
+    graph_file.write_bytes(model.SerializeToString())
