@@ -146,9 +146,14 @@ def test_a_proxy_may_compress_a_reply_or_leave_out_its_length(tiny, compresses):
     assert_close(result.encoding, encode(tiny, text="the cat sat")[0]["encoding"])
 
 
+def held_texts(count, length):
+    """Ids that a `Gate` holds. They differ, since equal texts are encoded once."""
+    return [[Gate.HELD] * (length - 1) + [5 + index] for index in range(count)]
+
+
 def test_a_full_server_is_asked_again(tiny_bundle):
     gate = Gate()
-    input_ids = [[Gate.HELD] * 400] * 30
+    input_ids = held_texts(30, length=400)
     with (
         threaded(tiny_bundle, gate.wrap, max_queue_tokens=1) as server,
         Client(server.url) as client,
@@ -271,7 +276,7 @@ def test_ctrl_c_drops_the_servers_work_and_leaves_the_client_usable(tiny_bundle)
     with threaded(tiny_bundle, gate.wrap) as server, Client(server.url) as client, gate:
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
-            client.encode(input_ids=[[Gate.HELD] * 500] * 100, pooling="mean")
+            client.encode(input_ids=held_texts(100, length=500), pooling="mean")
         wait_until(lambda: metric(server.client, 't5serve_requests_total{route="/encode",status="499"}') > 0, WAIT)
         wait_until(lambda: metric(server.client, "t5serve_queue_tokens") == 0, WAIT)
         assert client.encode(input_ids=[5, 1])[0].input_ids == [5, 1]

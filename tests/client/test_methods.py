@@ -196,6 +196,15 @@ def test_a_mask_may_be_boolean(model):
     assert_close([result.encoding for result in results], [result.encoding for result in expected], 0)
 
 
+def test_decode_takes_a_tokenizers_padded_batch(model, tiny_checkpoint):
+    texts = [prose(1 + seed % 4, seed) for seed in range(9)]
+    batch = tokenizer_of(tiny_checkpoint)(texts, padding=True, return_tensors="pt")
+    for targets, sources in [(["the cat"] * 9, slice(None)), (["the cat", "a river"], slice(1))]:
+        padded = model.decode(**{name: rows[sources] for name, rows in batch.items()}, target=targets)
+        for result, expected in zip(padded, model.decode(texts[sources], target=targets), strict=True):
+            assert_close(result.logprobs, expected.logprobs, 1e-5)
+
+
 def test_a_keyword_of_another_place_is_explained(model):
     with pytest.raises(TypeError, match="first argument"):
         model.encode("the cat", text="a river")

@@ -14,7 +14,7 @@ CLIP_WIDTH = 8
 T5_WIDTH = SIZES["d_model"]
 
 
-def save_flux(folder):
+def save_flux(folder, t5_sizes=SIZES):
     torch.manual_seed(0)
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=16,  # a patch of 2 by 2 in each of the 4 latent channels
@@ -23,11 +23,11 @@ def save_flux(folder):
         attention_head_dim=16,
         num_attention_heads=2,
         axes_dims_rope=(4, 4, 8),
-        joint_attention_dim=T5_WIDTH,
+        joint_attention_dim=t5_sizes["d_model"],
         pooled_projection_dim=CLIP_WIDTH,
     )
     clip_tokenizer, clip = _make_clip(transformers.CLIPTextModel)
-    t5_tokenizer, t5 = _make_t5(folder)
+    t5_tokenizer, t5 = _make_t5(folder, t5_sizes)
     diffusers.FluxPipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         vae=_make_vae(),
@@ -107,22 +107,22 @@ def save_wan(folder):
 
 
 @dataclass(frozen=True)
-class Kind:
+class PipelineSpec:
     save: Callable
     t5_component: str
     options: dict  # of a call, beyond those that all share
 
 
-KINDS = {
-    "flux": Kind(save_flux, "text_encoder_2", {"true_cfg_scale": 2.0}),
-    "sd3": Kind(save_sd3, "text_encoder_3", {}),
-    "pixart": Kind(save_pixart, "text_encoder", {"use_resolution_binning": False, "clean_caption": False}),
-    "wan": Kind(save_wan, "text_encoder", {"num_frames": 1}),
+PIPELINES = {
+    "flux": PipelineSpec(save_flux, "text_encoder_2", {"true_cfg_scale": 2.0}),
+    "sd3": PipelineSpec(save_sd3, "text_encoder_3", {}),
+    "pixart": PipelineSpec(save_pixart, "text_encoder", {"use_resolution_binning": False, "clean_caption": False}),
+    "wan": PipelineSpec(save_wan, "text_encoder", {"num_frames": 1}),
 }
 
 
 def _amplified(transformer):
-    """With weights of their initial size, the prompt hardly changes the image."""
+    """Triple a denoiser's weights. At their initial size, the prompt hardly changes the image."""
     for weight in transformer.requires_grad_(False).parameters():
         weight *= 3
     return transformer
@@ -138,10 +138,10 @@ def _make_vae():
     )
 
 
-def _make_t5(folder):
+def _make_t5(folder, sizes=SIZES):
     train_spiece(folder / "spiece")
     tokenizer = transformers.T5Tokenizer.from_pretrained(folder / "spiece")
-    return tokenizer, seeded(transformers.T5EncoderModel, transformers.T5Config(**SIZES))
+    return tokenizer, seeded(transformers.T5EncoderModel, transformers.T5Config(**sizes))
 
 
 def _make_clip(model_class):

@@ -9,13 +9,13 @@ import accelerate
 import pytest
 import torch
 import transformers
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, MochiPipeline
 from PIL import Image
 from safetensors.torch import load_file
 
 from t5serve import Client, Error, Model, TextEncoder
-from tests.diffusion.pipelines import KINDS
-from tests.support.checkpoints import prose, save_byt5, save_t5
+from tests.diffusion.pipelines import PIPELINES, save_flux
+from tests.support.checkpoints import SIZES, prose, save_byt5, save_t5
 from tests.support.reference import assert_close
 from tests.support.sockets import threaded
 
@@ -26,7 +26,7 @@ NEGATIVE_PROMPTS = ["", "a railway engine"]
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda name: KINDS[name].save(tmp_path_factory.mktemp("pipelines") / name))
+    return cache(lambda name: PIPELINES[name].save(tmp_path_factory.mktemp("pipelines") / name))
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def t5_of(folder_of, bundle_of):
 
         @cache
         def t5_of(name, way=Model):
-            bundle = bundle_of(folder_of(name), subfolder=KINDS[name].t5_component)
+            bundle = bundle_of(folder_of(name), subfolder=PIPELINES[name].t5_component)
             source = bundle if way is Model else stack.enter_context(threaded(bundle)).url
             return stack.enter_context(way(source))
 
@@ -47,7 +47,7 @@ def t5_of(folder_of, bundle_of):
 def load(folder_of):
     def load(name, encoder=None, **options):
         if encoder is not None:
-            options[KINDS[name].t5_component] = encoder
+            options[PIPELINES[name].t5_component] = encoder
         return DiffusionPipeline.from_pretrained(folder_of(name), **options)
 
     return load
@@ -60,21 +60,41 @@ def expected_of(load):
 
 def draw(name, pipeline):
     options = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "pt", "return_dict": False}
-    options |= KINDS[name].options
+    options |= PIPELINES[name].options
     [images] = pipeline(prompt=PROMPTS, negative_prompt=NEGATIVE_PROMPTS, generator=torch.manual_seed(0), **options)
     return images.float()
 
 
 @pytest.mark.parametrize("way", [Client, Model])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", PIPELINES)
 def test_a_pipeline_draws_the_same_as_with_its_own_t5(load, t5_of, expected_of, name, way):
     assert_close(draw(name, load(name, TextEncoder(t5_of(name, way)))), expected_of(name), 1e-4)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.usefixtures("exporter_in_process")
+def test_it_draws_the_same_if_every_layer_may_take_a_basis_of_the_pads(
+    load, folder_of, expected_of, name, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("t5serve_export.graph.translate.MIN_BASIS_RATIO", 0)
+    with Model(folder_of(name), subfolder=PIPELINES[name].t5_component, cache_dir=tmp_path) as model:
+        assert_close(draw(name, load(name, TextEncoder(model))), expected_of(name), 1e-4)
+
+
+def test_flux_draws_the_same_with_a_t5_that_is_wide_enough_for_a_basis_of_the_pads(bundle_of, tmp_path):
+    sizes = SIZES | {"d_model": 1280, "d_ff": 1280, "num_heads": 20, "d_kv": 64, "num_layers": 1}
+    folder = save_flux(tmp_path / "wide", sizes)
+    pipeline = DiffusionPipeline.from_pretrained(folder)
+    expected = draw("flux", pipeline)
+    with Model(bundle_of(folder, subfolder="text_encoder_2")) as model:
+        pipeline.text_encoder_2 = TextEncoder(model)
+        assert_close(draw("flux", pipeline), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", PIPELINES)
 def test_the_images_depend_on_t5(load, expected_of, name):
     pipeline = load(name)
-    getattr(pipeline, KINDS[name].t5_component).encoder.final_layer_norm.weight.data *= 1.1
+    getattr(pipeline, PIPELINES[name].t5_component).encoder.final_layer_norm.weight.data *= 1.1
     assert (draw(name, pipeline) - expected_of(name)).abs().max() > 1e-3
 
 
@@ -158,7 +178,7 @@ def test_a_pipeline_that_is_saved_over_its_folder_keeps_its_t5(folder_of, t5_of,
     assert_close(draw("flux", pipeline), expected_of("flux"), 1e-4)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", PIPELINES)
 def test_a_model_of_another_width_is_refused(load, bundle_of, tmp_path, name):
     with Model(bundle_of(save_t5(tmp_path / "narrow", d_model=24))) as narrow:
         pipeline = load(name, TextEncoder(narrow))
@@ -189,6 +209,19 @@ def test_a_compiled_encoder_is_still_checked(load, t5_of):
 
 def test_wan_draws_the_same_with_zeroed_pads(load, t5_of, expected_of):
     assert_close(draw("wan", load("wan", TextEncoder(t5_of("wan"), padding="zeroed"))), expected_of("wan"), 1e-4)
+
+
+def test_mochi_can_zero_an_empty_prompt(load, t5_of):
+    """It sends ids that are all pads, with a mask of zeros."""
+    pixart = load("pixart")
+    outputs = []
+    for encoder in (pixart.text_encoder, TextEncoder(t5_of("pixart"))):
+        mochi = MochiPipeline(None, None, encoder, pixart.tokenizer, None, force_zeros_for_empty_prompt=True)
+        with torch.no_grad():
+            outputs.append(mochi.encode_prompt(PROMPTS[0], negative_prompt="", device="cpu"))
+    *_, negative_mask = outputs[0]
+    assert not negative_mask.any()
+    torch.testing.assert_close(outputs[1], outputs[0], atol=1e-4, rtol=0)
 
 
 def test_a_textual_inversion_for_the_t5_is_refused_with_the_reason(load, t5_of):

@@ -15,6 +15,7 @@ from tests.support.sockets import threaded
 
 INPUT_IDS = torch.tensor([[5, 9, 7, 1], [8, 1, 0, 0]])
 MASK = INPUT_IDS != 0
+HOLES_AND_LEFT_PADS = torch.tensor([[1, 0, 1, 0], [0, 0, 1, 1]])  # Compel hides a word in order to weaken it
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("mask", [None, MASK], ids=["none", "right"])
+@pytest.mark.parametrize("mask", [None, MASK, HOLES_AND_LEFT_PADS], ids=["none", "right", "any"])
 def test_it_has_transformers_outputs(t5, tiny_bundle, mask):
     options = {"output_hidden_states": True, "output_attentions": True}
     with threaded(tiny_bundle) as server:
@@ -61,6 +62,9 @@ def test_zeroed_pads_are_zeros_and_are_not_sent(t5, model):
     assert sent_ids(model) == [[[5, 9, 7, 1], [8, 1]]]
     assert_close(encoder(INPUT_IDS, MASK, output_hidden_states=True)[0], expected)
     assert_close(encoder(INPUT_IDS)[0], t5(INPUT_IDS)[0])
+    mask = HOLES_AND_LEFT_PADS
+    assert_close(encoder(INPUT_IDS, mask)[0], t5(INPUT_IDS, mask)[0] * mask.unsqueeze(-1))
+    assert not encoder(INPUT_IDS, torch.zeros_like(mask))[0].any()
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16"])
