@@ -24,7 +24,7 @@ from benchmarks.seeded import SIZES
 from benchmarks.servers import Run, Server
 from benchmarks.workloads import LONGEST_TOKENS, Workload, make_workloads
 from t5serve.bundle.manifest import Precision
-from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.bundle.options import DEFAULT_MODEL
 from t5serve_export.verify.bounds import cosines
 
 Contender = Server | Library

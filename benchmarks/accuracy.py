@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import click
 import numpy as np
@@ -17,7 +18,7 @@ from benchmarks.corpus import Corpus, load_corpus
 from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.report import print_table
 from t5serve.bundle.manifest import Precision
-from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.bundle.options import DEFAULT_MODEL
 from t5serve.runtime.arrays import Floats
 from t5serve.runtime.encoder import EncoderInput
 from t5serve.runtime.options import DeviceOptions
@@ -75,14 +76,23 @@ def texts_by_kind(corpus: Corpus) -> dict[str, list[str]]:
     }
 
 
+def padded_prompts(corpus: Corpus, tokenizer: Any, every: int) -> list[list[int]]:
+    """Questions, padded as FLUX pads a prompt. Their pads are attended to."""
+    prompts = corpus.questions[:PIECES_PER_KIND:every]
+    return list(tokenizer(prompts, padding="max_length", max_length=512).input_ids)
+
+
 def compare(ours: list[Floats], theirs: list[Floats]) -> list[str]:
     our_means = np.stack([encoding.mean(axis=0) for encoding in ours])
     their_means = np.stack([encoding.mean(axis=0) for encoding in theirs])
     pooled = cosines(our_means, their_means)
     tokens = cosines(np.concatenate(ours), np.concatenate(theirs))
     errors = np.array([np.abs(our - their).max() for our, their in zip(ours, theirs, strict=True)])
+    differences = np.concatenate(ours) - np.concatenate(theirs)
+    distances = np.linalg.norm(differences, axis=1) / np.linalg.norm(np.concatenate(theirs), axis=1)
     return [
         f"{tokens.mean():.5f}",
+        f"{np.median(distances):.1e}",
         f"{np.median(1 - pooled):.1e}, {np.percentile(1 - pooled, 99):.1e}",
         f"{np.median(errors):.1e}, {errors.max():.1e} ({(errors > 1e-4).sum()})",
     ]
@@ -100,12 +110,16 @@ def compare(ours: list[Floats], theirs: list[Floats]) -> list[str]:
     default=["fp32", "int8", "bf16"],
 )
 @click.option("--every", type=click.IntRange(1), default=1, help="Use only every nth text.")
-def main(model: str, corpus: Path | None, device: str, chosen: list[Precision], every: int) -> None:
+@click.option("--kind", "kinds", multiple=True, help="Only this kind of text, such as 'padded prompts'.")
+def main(model: str, corpus: Path | None, device: str, chosen: list[Precision], every: int, kinds: list[str]) -> None:
     transformers.logging.disable_progress_bar()
     folder = checkpoint_of(model)
     texts = load_corpus(corpus)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, model_max_length=10**9)
     ids = {kind: tokenizer(found[::every]).input_ids for kind, found in texts_by_kind(texts).items()}
+    ids["padded prompts"] = padded_prompts(texts, tokenizer, every)
+    if kinds:
+        ids = {kind: found for kind, found in ids.items() if kind in kinds}
     reference = of_transformers(folder, torch.float32)
     expected = {kind: list(map(reference, ids[kind])) for kind in ids}
 
@@ -119,7 +133,12 @@ def main(model: str, corpus: Path | None, device: str, chosen: list[Precision], 
             encodings = list(map(encode, ids[kind]))
             rows.append([name, f"{len(encodings)} {kind}", *compare(encodings, expected[kind])])
     print(f"\n{model} on {device}, {texts.name}")
-    columns = ["Mean token cosine", "1 - pooled cosine: median, p99", "Largest error: median, worst (over 1e-4)"]
+    columns = [
+        "Mean token cosine",
+        "A row's median error",
+        "1 - pooled cosine: median, p99",
+        "Largest error: median, worst (over 1e-4)",
+    ]
     print_table(["Precision", "Texts", *columns], rows)
 
 

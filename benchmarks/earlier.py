@@ -10,7 +10,8 @@ from t5serve.bundle.manifest import Precision
 from t5serve.settings import Cache
 
 REPOSITORY = Path(__file__).parent.parent
-LAST_RELEASE = "0ac1a1e"
+LAST_RELEASE = "96780e3"
+PACKAGES = ("service", "export", "client")
 KERNEL_BUILD = "service/t5serve/runtime/kernels/build.py"
 T5SERVE = [sys.executable, "-P", "-m", "t5serve"]
 
@@ -28,7 +29,7 @@ def variables_for(commit: str) -> dict[str, str]:
     """With these, T5SERVE runs that commit."""
     source = _check_out(commit)
     return {
-        "PYTHONPATH": os.pathsep.join([str(source / "service"), str(source / "export")]),
+        "PYTHONPATH": os.pathsep.join(str(source / package) for package in PACKAGES),
         "T5SERVE_CACHE_DIR": str(source / "bundles"),
     }
 
@@ -37,7 +38,7 @@ def _check_out(commit: str) -> Path:
     full_hash = subprocess.check_output(["git", "rev-parse", "--verify", commit], cwd=REPOSITORY, text=True).strip()
     source = Cache().cache_dir / "commits" / full_hash
     if not source.exists():
-        archive = subprocess.check_output(["git", "archive", full_hash, "service", "export"], cwd=REPOSITORY)
+        archive = subprocess.check_output(["git", "archive", full_hash, *PACKAGES], cwd=REPOSITORY)
         source.mkdir(parents=True)
         subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
         subprocess.run([sys.executable, source / KERNEL_BUILD], check=True)

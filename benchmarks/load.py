@@ -20,7 +20,7 @@ from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.pool import Pool
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload
-from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.bundle.options import DEFAULT_MODEL
 
 OVERLOAD = 5
 OPTIONS: list[dict[str, Any]] = [

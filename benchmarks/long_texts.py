@@ -7,7 +7,7 @@ from benchmarks import report, servers
 from benchmarks.corpus import load_corpus
 from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.workloads import Workload, text_of_length
-from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.bundle.options import DEFAULT_MODEL
 
 
 @click.command(help=__doc__)

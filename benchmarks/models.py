@@ -7,16 +7,20 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import T5Config
 
-from benchmarks import seeded
+from benchmarks import seeded, widened
 from t5serve.bundle.cache import find_bundle
 from t5serve.bundle.folder import Bundle
 from t5serve.bundle.manifest import Precision
 from t5serve.bundle.options import DEFAULT_MODEL, ExportOptions
 from t5serve.settings import Cache
 
+WIDENED = "widened"
+
 
 def checkpoint_of(model: str) -> Path:
-    """A folder, a model on the Hub, or one of `seeded.SIZES`."""
+    """A folder, a model on the Hub, one of `seeded.SIZES`, or WIDENED."""
+    if model == WIDENED:
+        return _widened()
     if model in seeded.SIZES:
         return _two_seeded_layers(model)
     if Path(model).is_dir():
@@ -27,6 +31,13 @@ def checkpoint_of(model: str) -> Path:
             model, allow_patterns=["*.json", "model*.safetensors", "*/model.safetensors", "spiece.model", "vocab.txt"]
         )
     )
+
+
+def _widened() -> Path:
+    folder = Cache().cache_dir / "seeded" / WIDENED
+    if not (folder / "config.json").exists():
+        widened.save_widened(checkpoint_of(widened.NARROW_MODEL), folder)
+    return folder
 
 
 def _two_seeded_layers(name: str) -> Path:

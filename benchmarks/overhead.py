@@ -15,7 +15,7 @@ from benchmarks.earlier import LAST_RELEASE, earlier_commit
 from benchmarks.models import bundle_of, checkpoint_of
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload
-from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.bundle.options import DEFAULT_MODEL
 
 CLOCKED_SERVER = Path(__file__).with_name("clocked_server.py")
 
