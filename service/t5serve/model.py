@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.bundle.options import DEFAULT_MODEL
 from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
 from t5serve.engine.queue.workers import WORKER_NAME

@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from t5serve import Client, Error, Model, TextEncoder
+from t5serve_export.graph import pad_basis
 from tests.diffusion.pipelines import PIPELINES, save_flux
 from tests.support.checkpoints import SIZES, prose, save_byt5, save_t5
 from tests.support.reference import assert_close
@@ -76,13 +77,14 @@ def test_a_pipeline_draws_the_same_as_with_its_own_t5(load, t5_of, expected_of, 
 def test_it_draws_the_same_if_every_layer_may_take_a_basis_of_the_pads(
     load, folder_of, expected_of, name, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("t5serve_export.graph.translate.MIN_BASIS_RATIO", 0)
+    monkeypatch.setattr(pad_basis, "MIN_RATIO", 0)
     with Model(folder_of(name), subfolder=PIPELINES[name].t5_component, cache_dir=tmp_path) as model:
         assert_close(draw(name, load(name, TextEncoder(model))), expected_of(name), 1e-4)
 
 
 def test_flux_draws_the_same_with_a_t5_that_is_wide_enough_for_a_basis_of_the_pads(bundle_of, tmp_path):
-    sizes = SIZES | {"d_model": 1280, "d_ff": 1280, "num_heads": 20, "d_kv": 64, "num_layers": 1}
+    sizes = SIZES | {"d_model": 1024, "d_ff": 2816, "num_layers": 1}
+    assert pad_basis.layer_gains(sizes["d_model"], sizes["d_ff"])
     folder = save_flux(tmp_path / "wide", sizes)
     pipeline = DiffusionPipeline.from_pretrained(folder)
     expected = draw("flux", pipeline)
