@@ -1,7 +1,7 @@
 """A checkpoint that has a trained model's activations at about T5-XXL's width.
 
-It is six layers of flan-t5-base, with every channel and head repeated five times: 3,840 by 10,240, where T5-XXL is 4,096
-by 10,240. Seeded weights would not do, since how cheap the pads are depends on what a model has learned.
+It is six layers of flan-t5-base, with every channel and head repeated five times: 3,840 by 10,240, where T5-XXL is
+4,096 by 10,240. Seeded weights would not do, since how cheap the pads are depends on what a model has learned.
 """
 
 from pathlib import Path
