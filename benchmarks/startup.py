@@ -94,7 +94,8 @@ def main() -> None:
     options = parser.parse_args()
 
     bundle = bundle_of(options.file, "int8")
-    command = [sys.executable, "-m", "t5serve", "serve", str(options.file), "--precision", "int8", "--port"]
+    command = [sys.executable, "-m", "t5serve", "serve", str(options.file), "--precision", "int8"]
+    command += ["--cache-dir", str(bundle.folder.parent), "--port"]
     servers = [Server("t5serve", command)]
     if options.against:
         servers.append(earlier_commit(options.against, options.against, options.file, "int8", []))

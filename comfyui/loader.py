@@ -1,80 +1,69 @@
-"""The node. ComfyUI's own loader builds the text encoders, and gets a `RemoteT5` when it asks for a T5."""
+"""The node, Load CLIP (t5serve): its inputs, the files that they name, and the server for its T5."""
 
-from dataclasses import dataclass
-from functools import partial
+import math
+import shlex
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import comfy.sd
-import comfy.text_encoders.t5
-import comfy.utils
 import folder_paths
-import safetensors
-import torch
 
 from t5serve_client import Error
 
-from .connection import connect
+from . import local_server
+from .clip_builder import build_clip, check_other_encoders
+from .clip_types import CLIP_TYPES, comfyui_file
+from .local_server import LocalServer, file_version
 from .remote_clip import RemoteClip
-from .remote_t5 import RemoteT5
+from .remote_server import RemoteServer, served_fingerprint
+from .remote_t5 import check_model
+from .sentencepiece_files import read_sentencepiece, save_sentencepiece
 
-
-@dataclass(frozen=True)
-class T5File:
-    """What ComfyUI learns from a T5's file, beside the weights."""
-
-    name: str  # of the encoder, within a CLIP
-    telling_weight: str  # ComfyUI tells the T5s apart by one weight's name and shape
-    shape: tuple[int, int]
-    holds_tokenizer: bool = False
-
-
-GATED_WEIGHT = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight"
-UNGATED_WEIGHT = "encoder.block.23.layer.1.DenseReluDense.wi.weight"
-KEY_WEIGHT = "encoder.block.0.layer.0.SelfAttention.k.weight"
-T5_XXL = T5File("t5xxl", GATED_WEIGHT, (10240, 4096))
-TYPES = {
-    "flux": T5_XXL,
-    "sd3": T5_XXL,
-    "wan": T5File("umt5xxl", GATED_WEIGHT, (10240, 4096), holds_tokenizer=True),
-    "chroma": T5_XXL,
-    "pixart": T5_XXL,
-    "ltxv": T5_XXL,
-    "mochi": T5_XXL,
-    "hidream": T5_XXL,
-    "cosmos": T5File("t5xxl", UNGATED_WEIGHT, (65536, 1024)),
-    "auraflow": T5File("pile_t5xl", GATED_WEIGHT, (5120, 2048)),
-    "stable_audio": T5File("t5base", KEY_WEIGHT, (768, 768)),
-    "ace": T5File("umt5base", KEY_WEIGHT, (768, 768), holds_tokenizer=True),
-}
-# How many other encoders each type can have. By any other count, ComfyUI would build another type's without a word.
-NUM_CLIPS = {"flux": (1,), "sd3": (0, 1, 2), "hidream": (0, 1, 3)}
 NONE = "none"
+TOOLTIPS = {
+    "url": "A t5serve server that you have started. It is not used if t5_name is set.",
+    "clip_name": "Another of the type's encoders, such as clip_l. ComfyUI runs it.",
+    "tokenizer": "For wan, ace and hunyuan_dit, unless t5_name holds it: a spiece.model, or a T5 file that holds one.",
+    "skip_t5_loras": "Leave out the parts of LoRAs that change the T5, as when the server has merged them.",
+    "t5_name": "Your T5's file. The node runs it in t5serve, on the CPU. The first prompt converts it, for minutes.",
+    "precision": "For t5_name. int8 is the smallest, and fp32 is exact.",
+}
 
 
 class T5ServeLoader:
-    DESCRIPTION = "A CLIP whose T5 runs on a t5serve server. The API key comes from T5SERVE_API_KEY."
+    DESCRIPTION = "A CLIP whose T5 runs in t5serve: from a file on this machine, or on a server."
     CATEGORY = "advanced/loaders"
     RETURN_TYPES = ("CLIP",)
     FUNCTION = "load_clip"
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        files = folder_paths.get_filename_list("text_encoders")
-        clip_name = ([NONE, *files], {"tooltip": "Another of the type's encoders, such as clip_l. It runs here."})
-        tokenizer_tip = "For wan and ace: a spiece.model, or ComfyUI's umT5 file, of which only the tokenizer is read."
-        lora_tip = "Leave out the parts of LoRAs that change the T5, as when the server has merged them."
+        """A saved workflow holds these values by position, so new inputs go last."""
+        clip_name = ([NONE, *folder_paths.get_filename_list("text_encoders")], {"tooltip": TOOLTIPS["clip_name"]})
+        t5_files = _list_files(".safetensors", ".gguf")
         return {
-            "required": {"url": ("STRING", {"default": "http://127.0.0.1:8000"}), "type": (list(TYPES),)},
+            "required": {
+                "url": ("STRING", {"default": "http://127.0.0.1:8000", "tooltip": TOOLTIPS["url"]}),
+                "type": (list(CLIP_TYPES),),
+            },
             "optional": {
                 "clip_name1": clip_name,
                 "clip_name2": clip_name,
                 "clip_name3": clip_name,
-                "tokenizer": ([NONE, *_sentencepiece_files(), *files], {"tooltip": tokenizer_tip}),
-                "skip_t5_loras": ("BOOLEAN", {"default": False, "tooltip": lora_tip}),
+                "tokenizer": ([NONE, *_list_files(".model"), *t5_files], {"tooltip": TOOLTIPS["tokenizer"]}),
+                "skip_t5_loras": ("BOOLEAN", {"default": False, "tooltip": TOOLTIPS["skip_t5_loras"]}),
+                "t5_name": ([NONE, *t5_files], {"tooltip": TOOLTIPS["t5_name"]}),
+                "precision": (["int8", "bf16", "fp32"], {"tooltip": TOOLTIPS["precision"]}),
             },
         }
+
+    @classmethod
+    def IS_CHANGED(cls, url: str | None = None, t5_name: str | None = NONE, **_: Any) -> object:
+        """Identify the T5's weights. ComfyUI reuses its conditioning while this stays the same."""
+        if t5_name == NONE and url is not None:
+            return served_fingerprint(url)
+        if t5_name != NONE and t5_name is not None:
+            return file_version(_path_of(t5_name))
+        return math.nan  # the input comes from another node, which has not run yet
 
     def load_clip(
         self,
@@ -85,58 +74,50 @@ class T5ServeLoader:
         clip_name3: str = NONE,
         tokenizer: str = NONE,
         skip_t5_loras: bool = False,
+        t5_name: str = NONE,
+        precision: str = "int8",
     ) -> tuple[RemoteClip]:
-        t5_file = TYPES[type]
-        t5_tensors = {t5_file.telling_weight: torch.empty(t5_file.shape, device="meta")}
-        if t5_file.holds_tokenizer:
-            t5_tensors["spiece_model"] = _read_tokenizer(tokenizer)
-        client = connect(url)
-        clips = _read_clips(type, [name for name in (clip_name1, clip_name2, clip_name3) if name != NONE])
+        t5 = CLIP_TYPES[type].t5
+        other_paths = [_path_of(name) for name in (clip_name1, clip_name2, clip_name3) if name != NONE]
+        check_other_encoders(type, other_paths)
 
-        # ComfyUI has no option for the class. It runs one node at a time, so no other sees the change.
-        with patch.object(comfy.text_encoders.t5, "T5", partial(RemoteT5, client)):
-            clip = comfy.sd.load_text_encoder_state_dicts(
-                [*clips, t5_tensors],
-                embedding_directory=folder_paths.get_folder_paths("embeddings"),
-                clip_type=getattr(comfy.sd.CLIPType, type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
-            )
-        remote_t5 = getattr(clip.cond_stage_model, t5_file.name).transformer
-        tokenizers = {getattr(part, "embedding_key", None): part for part in vars(clip.tokenizer).values()}
-        remote_t5.token_names = tokenizers[t5_file.name].inv_vocab
-        return (RemoteClip(clip, t5_file.name, skip_t5_loras),)
+        if t5.tokenizer_folder is None:
+            sentencepiece = _find_sentencepiece(type, t5_name if tokenizer == NONE else tokenizer)
+            tokenizer_folder = save_sentencepiece(sentencepiece, Path(folder_paths.get_user_directory(), "t5serve"))
+        else:
+            sentencepiece = None
+            tokenizer_folder = comfyui_file(t5.tokenizer_folder)
 
+        server: LocalServer | RemoteServer
+        if t5_name == NONE:
+            local_server.stop()
+            server = RemoteServer(url, f"t5serve serve T5_FILE --tokenizer {shlex.quote(str(tokenizer_folder))}")
+        else:
+            server = LocalServer(_path_of(t5_name), tokenizer_folder, precision)
+            check_model(server.info(), t5.read_config())
 
-def _read_clips(type: str, names: list[str]) -> list[dict[str, torch.Tensor]]:
-    counts = NUM_CLIPS.get(type, (0,))
-    if len(names) not in counts:
-        allowed = " or ".join(map(str, counts))
-        raise Error(f"The type {type} takes {allowed} of the clip_name files beside its T5, and {len(names)} are set.")
-    clips = []
-    for name in names:
-        tensors = comfy.utils.load_torch_file(_path_of(name), safe_load=True)
-        if KEY_WEIGHT in tensors:
-            raise Error(f"{name} is a T5, and the T5 runs on the server. Choose a CLIP model, such as clip_l.")
-        clips.append(tensors)
-    return clips
+        clip = build_clip(type, other_paths, sentencepiece, server)
+        return (RemoteClip(clip, t5.name, skip_t5_loras),)
 
 
-def _read_tokenizer(name: str) -> torch.Tensor:
-    """A SentencePiece model's bytes."""
-    if name.endswith(".model"):
-        return torch.frombuffer(bytearray(Path(_path_of(name)).read_bytes()), dtype=torch.uint8)
-    if name.endswith(".safetensors"):
-        with safetensors.safe_open(_path_of(name), "pt") as file:
-            if "spiece_model" in file.keys():  # noqa: SIM118 (it is no dict)
-                return torch.as_tensor(file.get_tensor("spiece_model"))
-    cause = "This type needs umT5's tokenizer, which ComfyUI does not include."
-    raise Error(f"{cause} Put its spiece.model, or ComfyUI's umT5 file, in models/text_encoders, and choose that.")
+def _find_sentencepiece(type: str, name: str) -> bytes:
+    model = None if name == NONE else read_sentencepiece(_path_of(name))
+    if model is None:
+        raise Error(
+            f"The type {type} needs its T5's tokenizer, which ComfyUI does not include. Put the model's spiece.model, "
+            "or a T5 file that holds it, in models/text_encoders, and choose that as tokenizer."
+        )
+    return model
 
 
-def _sentencepiece_files() -> list[str]:
-    """ComfyUI lists only files of weights."""
-    folders = folder_paths.get_folder_paths("text_encoders")
-    return sorted({path.name for folder in folders for path in Path(folder).glob("*.model")})
+def _list_files(*suffixes: str) -> list[str]:
+    """List files in models/text_encoders. ComfyUI's own list leaves out GGUFs and SentencePiece models."""
+    names = set()
+    for folder in folder_paths.get_folder_paths("text_encoders"):
+        files, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
+        names.update(name for name in files if name.endswith(suffixes))
+    return sorted(names)
 
 
-def _path_of(name: str) -> str:
-    return str(folder_paths.get_full_path_or_raise("text_encoders", name))
+def _path_of(name: str) -> Path:
+    return Path(folder_paths.get_full_path_or_raise("text_encoders", name)).absolute()
