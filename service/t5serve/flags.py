@@ -1,5 +1,6 @@
-"""Command-line flags made from a pydantic model, so that flags and variables accept the same."""
+"""Command-line flags made from a pydantic model, which then checks their values as it checks variables and requests."""
 
+import json
 from typing import Any, TypeVar
 
 import click
@@ -15,12 +16,18 @@ def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
-def flags(options: type[BaseModel]) -> list[click.Parameter]:
-    """A flag for each field but `model`, which each command takes in its own way."""
-    return [_flag(name, field) for name, field in options.model_fields.items() if name != "model"]
+def flags(options: type[BaseModel], has_variables: bool = True) -> list[click.Parameter]:
+    """Make a flag for each field but `model`, which each command takes in its own way.
+
+    Where a variable may switch an option on, the option also gets a flag that switches it off.
+    """
+    schemas = options.model_json_schema()["properties"]
+    fields = {name: field for name, field in options.model_fields.items() if name != "model"}
+    return [_flag(name, field, schemas[name], has_variables) for name, field in fields.items()]
 
 
 def parse(options: type[Options], values: dict[str, Any]) -> Options:
+    """Check the values of the flags that were given."""
     given = {name: value for name, value in values.items() if value is not None}
     try:
         return options(**given)
@@ -32,14 +39,39 @@ def parse(options: type[Options], values: dict[str, Any]) -> Options:
         raise SetupError(f"{origin} cannot be {first['input']!r}. {cause}.") from None
 
 
-def _flag(name: str, field: FieldInfo) -> click.Option:
-    if field.annotation is bool:
-        both = f"{flag_name(name)}/{flag_name(f'no_{name}')}"
-        return click.Option([both], default=None, help=field.description)
-    description = field.description
+def parse_indices(text: str) -> list[int]:
+    return [int(index) for index in text.strip("[] ").replace(",", " ").split()]
+
+
+def parse_all_or_indices(text: str) -> bool | list[int]:
+    return text.lower() in ("all", "true") or parse_indices(text)
+
+
+def _flag(name: str, field: FieldInfo, schema: dict[str, Any], has_variable: bool) -> click.Option:
+    """A field's JSON schema says what kind of flag it is."""
+    flag = flag_name(name)
+    help = field.description
+    match [kind for kind in schema.get("anyOf", [schema]) if kind.get("type") != "null"]:
+        case [{"type": "boolean"}] if field.default is False and not has_variable:
+            return click.Option([flag], is_flag=True, default=None, help=help)
+        case [{"type": "boolean"}]:
+            return click.Option([f"{flag}/{flag_name(f'no_{name}')}"], default=None, help=help)
+        case [{"items": {"type": "integer"}}]:
+            return click.Option([flag], type=parse_indices, metavar="I,J", help=help)
+        case [{"type": "boolean"}, {"items": {"type": "integer"}}]:
+            return click.Option(
+                [flag], type=parse_all_or_indices, is_flag=False, flag_value="all", metavar="[=I,J]", help=help
+            )
+        case [*_, {"items": {"type": "array"}}]:
+            return click.Option([flag], type=json.loads, metavar="JSON", help=help)
+        case [{"enum": choices}]:
+            metavar = "|".join(choices)
+        case [{"type": "integer"}]:
+            metavar = "N"
+        case _:
+            metavar = name.rpartition("_")[2].upper()
     if isinstance(field.default, ByteSize):
-        description = f"{description}  [default: {field.default.human_readable()}]"
+        help = f"{help}  [default: {field.default.human_readable()}]"
     elif field.default not in (None, []):
-        description = f"{description}  [default: {field.default}]"
-    last_word = name.rpartition("_")[2]
-    return click.Option([flag_name(name)], metavar=last_word.upper(), help=description)
+        help = f"{help}  [default: {field.default}]"
+    return click.Option([flag], metavar=metavar, help=help)

@@ -1,8 +1,12 @@
-"""A seeded story of kills, edits of the input and damage to the output. It runs with and without Ray."""
+"""A seeded story of kills, edits of the input, and a user's changes to the output. It runs with and without Ray."""
 
 import random
 import shutil
 import signal
+
+import h5py
+import pyarrow.parquet
+import safetensors.numpy
 
 from tests.files.running import (
     assert_same_output,
@@ -19,35 +23,54 @@ WORDS = ["the", "cat", "river", "winter", "rain", "sat", "on", "a"]
 OPTIONS = ["--pooling", "mean", "--keep-encoding", "--max-length", 60]
 
 
-def live_through_mishaps(folder, form, model, seed, num_rounds, flags=(), most_kills=2):
-    """After each round of mishaps, the output must equal that of one clean run, which never has `flags`."""
-    rng = random.Random(f"{form} {seed}")
+def live_through_mishaps(folder, output_name, model, seed, num_rounds, flags=(), most_kills=2):
+    """No run may lose a user's change. Once the user has moved those away, the output must equal a clean run's."""
+    rng = random.Random(f"{output_name} {seed}")
     records = [new_record(rng) for _ in range(16)]
-    source, output, clean = folder / "input.jsonl", folder / "lived" / form, folder / "clean" / form
+    source, output, clean = folder / "input.jsonl", folder / "lived" / output_name, folder / "clean" / output_name
     arguments = [source, "-o", output, *model, *OPTIONS, *flags, "--update"]
-    num_kills = 0
-    for _ in range(num_rounds):
-        for _ in range(rng.randint(1, most_kills)):
-            edit(records, rng)
-            write_records(source, records)
-            child = start_job(arguments, output.parent, fatal_step=rng.randint(4, 18 if output.suffix else 50))
-            child.join()
-            assert child.exitcode in (0, 3, -signal.SIGKILL)
-            num_kills += child.exitcode == -signal.SIGKILL
-            damage(output, rng)
+    users_files = {}
+
+    def edit_and_run(fatal_step=None):
         edit(records, rng)
         write_records(source, records)
-        child = start_job(arguments)
+        child = start_job(arguments, output.parent, fatal_step)
         child.join()
+        assert {path: path.read_bytes() for path in users_files} == users_files
+        assert child.exitcode in (0, 3, -signal.SIGKILL) or (child.exitcode == 1 and users_files)
+        return child.exitcode
+
+    def move_away(paths):
+        for path in list(paths):
+            path.unlink()
+            del users_files[path]
+
+    num_kills = num_stops = 0
+    for _ in range(num_rounds):
+        for _ in range(rng.randint(1, most_kills)):
+            num_kills += edit_and_run(rng.randint(4, 18 if output.suffix else 50)) == -signal.SIGKILL
+            damage_unfinished_work(output, rng)
+            if output.exists() and rng.random() < 0.5:
+                changed = change_output(output, rng)
+                users_files |= {path: path.read_bytes() for path in changed}
+                num_stops += edit_and_run() == 1
+                move_away(changed)
+            if output.is_dir():
+                notes = rng.choice([output, *output.glob("a")]) / rng.choice(["notes.md", "empty.safetensors"])
+                notes.touch()
+                users_files[notes] = b""
+        status = edit_and_run()
+        move_away(users_files)
 
         shutil.rmtree(clean.parent, ignore_errors=True)
-        assert child.exitcode == run_job(source, "-o", clean, *model, *OPTIONS).status != 1
+        assert status == run_job(source, "-o", clean, *model, *OPTIONS).status != 1
         assert_same_output(output, read_output(clean))
         assert read_rejects(output) == read_rejects(clean)
         assert read_descriptions(output) == read_descriptions(clean)
         assert listing(output.parent) == listing(clean.parent)
         assert names_below(output) == names_below(clean)
     assert num_kills
+    return num_stops
 
 
 def new_record(rng):
@@ -75,25 +98,58 @@ def edit(records, rng):
                 rng.shuffle(records)
 
 
-def damage(output, rng):
-    """To the output, and to the results of an unfinished job."""
-    files = [path for path in sorted(output.parent.rglob("*")) if holds_results(path, output)]
+def damage_unfinished_work(output, rng):
+    partial = output.with_name(f"{output.name}.partial")
+    files = sorted([*partial.glob("records"), *partial.glob("results/*")])
     for path in rng.sample(files, min(len(files), rng.randint(0, 3))):
-        content = path.read_bytes()
-        match rng.choice(["remove", "empty", "cut", "change a number"]):
-            case "remove":
-                path.unlink()
-            case "empty":
-                path.write_bytes(b"")
-            case "cut":
-                path.write_bytes(content[: rng.randrange(len(content) + 1)])
-            case "change a number" if len(content) > 600 and path.suffix != ".h5":  # where numbers are easy to find
-                place = 300 if path.suffix == ".parquet" else len(content) - 10
-                path.write_bytes(content[:place] + bytes([content[place] ^ 64]) + content[place + 1 :])
+        if rng.random() < 0.25:
+            path.unlink()
+        else:
+            damage(path, rng)
 
 
-def holds_results(path, output):
-    return path.is_file() and (path == output or path.name == "records" or path.suffix == ".safetensors")
+def damage(path, rng):
+    content = path.read_bytes()
+    index = rng.randrange(len(content) or 1)
+    flipped = bytes(byte ^ 64 for byte in content[index : index + 1])
+    path.write_bytes(rng.choice([b"", content[:index], content[:index] + flipped + content[index + 1 :]]))
+
+
+def change_output(output, rng):
+    """Returns the files that now differ from what the job wrote. A folder may also lose one."""
+    if output.is_dir():
+        results = [path for path in sorted(output.rglob("*.safetensors")) if path.stat().st_size]
+        if len(results) < 3:
+            return []
+        missing, path = rng.sample(results, 2)
+        missing.unlink()
+    else:
+        path = output
+    if rng.random() < 0.3:
+        damage(path, rng)
+    elif path.suffix == ".h5":
+        with h5py.File(path, "a") as file:
+            entry = file[rng.choice(list(file))]
+            match rng.choice(["centre", "attribute", "dataset"]):
+                case "centre":
+                    entry["embedding"][...] -= 1
+                case "attribute":
+                    entry["encoding"].attrs["cluster"] = 3
+                case "dataset":
+                    entry["queries"] = [1.0]
+    elif path.suffix == ".parquet":
+        table = pyarrow.parquet.read_table(path)
+        pyarrow.parquet.write_table(table.append_column("cluster", table["id"]), path)
+    else:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata()
+        tensors = safetensors.numpy.load_file(path)
+        if rng.random() < 0.5:
+            tensors["embedding"] = tensors["embedding"] - 1
+        else:
+            metadata["cluster"] = "3"
+        safetensors.numpy.save_file(tensors, path, metadata)
+    return [path]
 
 
 def names_below(output):

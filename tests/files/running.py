@@ -17,17 +17,23 @@ from t5serve.errors import SetupError
 from t5serve.files import chunks
 from t5serve.files.command import encode
 
-FORMS = ["out.parquet", "out.h5", "out"]
+OUTPUTS = ["out.parquet", "out.h5", "out"]
 FILE_EVENTS = ("os.mkdir", "os.remove", "os.rename", "os.rmdir")
 
 # Children are forked from a process that has done the imports, so each starts in a few milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
-PRELOADED = ["t5serve.files.job", "t5serve.files.forms.parquet", "t5serve.files.forms.hdf5", "t5serve.model", "pandas"]
+PRELOADED = [
+    "t5serve.files.job",
+    "t5serve.files.writers.parquet",
+    "t5serve.files.writers.hdf5",
+    "t5serve.model",
+    "pandas",
+]
 PROCESSES.set_forkserver_preload(["pytest", __name__, *PRELOADED])  # each child imports the main script again
 
 
 @dataclass
-class Ran:
+class CommandResult:
     status: int
     log: str
 
@@ -36,10 +42,10 @@ def run_job(*arguments):
     """In this process. A message that the command would end with is the log's last line, and gives the status 1."""
     result = CliRunner().invoke(encode, list(map(str, arguments)))
     if isinstance(result.exception, SetupError):
-        return Ran(1, f"{result.output}Error: {result.exception}\n")
+        return CommandResult(1, f"{result.output}Error: {result.exception}\n")
     if result.exception and not isinstance(result.exception, SystemExit):
         raise result.exception
-    return Ran(result.exit_code, result.output)
+    return CommandResult(result.exit_code, result.output)
 
 
 def start_job(arguments, folder=None, fatal_step=None):
@@ -50,7 +56,7 @@ def start_job(arguments, folder=None, fatal_step=None):
 
 
 def _run_in_child(arguments, folder, fatal_step):
-    chunks.MOST_RECORDS = 4
+    chunks.MAX_RECORDS = 4
     num_steps = 0
 
     def count_step(event, details):
@@ -64,7 +70,10 @@ def _run_in_child(arguments, folder, fatal_step):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(count_step)
-    encode(arguments)
+    try:
+        encode(arguments)
+    except SetupError as error:
+        sys.exit(f"Error: {error}")
 
 
 def write_records(path, records):
@@ -94,11 +103,11 @@ def read_output(path):
     """Each id's tensors."""
     if path.suffix == ".parquet":
         found = {}
-        for row in pyarrow.parquet.read_table(path).drop_columns(["truncated", "unknown_tokens"]).to_pylist():
-            id = row.pop("id")
+        for row in pyarrow.parquet.read_table(path).to_pylist():
+            id = row["id"]
             while id in found:
                 id += " again"
-            found[id] = row
+            found[id] = {name: value for name, value in row.items() if isinstance(value, list)}
         return found
     if path.suffix == ".h5":
         with h5py.File(path) as file:

@@ -12,11 +12,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from t5serve.engine.requests import EncodeRequest
-from t5serve.files.forms import single_file
-from t5serve.files.options import OPTION_NAMES
+from t5serve.files.encoder import Encoder
+from t5serve.files.records import Record
+from t5serve.files.writers import single_file
 from tests.files.running import (
-    FORMS,
+    OUTPUTS,
     assert_same_output,
     listing,
     read_descriptions,
@@ -35,7 +35,7 @@ def expected_output(model, texts, fields, **options):
     return expected
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("output_name", OUTPUTS)
 @pytest.mark.parametrize(
     ("flags", "options", "fields"),
     [
@@ -91,29 +91,44 @@ def expected_output(model, texts, fields, **options):
     ],
 )
 def test_the_output_holds_what_the_model_gives(
-    model, tiny_bundle, write_jsonl, texts, tmp_path, monkeypatch, form, flags, options, fields
+    model, tiny_bundle, write_jsonl, texts, tmp_path, monkeypatch, output_name, flags, options, fields
 ):
     monkeypatch.setattr(single_file, "BATCH_BYTES", 6000)
-    arguments = [write_jsonl(texts.items()), "-o", tmp_path / form, "--model", tiny_bundle, *flags.split()]
+    arguments = [write_jsonl(texts.items()), "-o", tmp_path / output_name, "--model", tiny_bundle, *flags.split()]
     ran = run_job(*arguments)
     assert ran.status == 0, ran.log
     assert "has finished before" in run_job(*arguments).log  # it has read every tensor back, and checked it
-    assert_same_output(tmp_path / form, expected_output(model, texts, fields, **options))
-    assert listing(tmp_path) == {"input.jsonl", form, f"{form}.job.json"}
+    assert_same_output(tmp_path / output_name, expected_output(model, texts, fields, **options))
+    assert listing(tmp_path) == {"input.jsonl", output_name, f"{output_name}.job.json"}
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_the_output_says_what_it_is(model, tiny_bundle, write_jsonl, texts, tmp_path, form):
-    run_job(write_jsonl(texts.items()), "-o", tmp_path / form, "--model", tiny_bundle, "--pooling", "max")
-    [description] = read_descriptions(tmp_path / form)
+@pytest.mark.parametrize("output_name", OUTPUTS)
+def test_the_output_says_what_it_is(model, tiny_bundle, write_jsonl, texts, tmp_path, output_name):
+    run_job(write_jsonl(texts.items()), "-o", tmp_path / output_name, "--model", tiny_bundle, "--pooling", "max")
+    [description] = read_descriptions(tmp_path / output_name)
     assert description["model"] == "tiny, fp32"
     assert description["fingerprint"] == model.info()["bundle_fingerprint"]
     assert description["options"] == {"pooling": "max", "max_length": 2048, "truncate": False}
 
 
-def test_every_option_of_encode_that_records_can_share_is_a_flag():
-    per_input = {"text", "input_ids", "attention_mask", "token_type_ids", "spans", "edits"}
-    assert EncodeRequest.model_fields.keys() - set(OPTION_NAMES) == per_input
+def test_equal_texts_in_a_chunk_are_encoded_once_and_count_their_pads(model, monkeypatch):
+    encoder = Encoder(model, {"pad_to": 12, "padding": "masked"})
+    given = []
+    iter_encode = model.iter_encode
+
+    def watched(texts, **options):
+        given.extend(texts)
+        return iter_encode(texts, **options)
+
+    monkeypatch.setattr(model, "iter_encode", watched)
+    texts = ["the cat", "a " * 20, "rain", "the cat", "a " * 20]
+    result = encoder.encode_chunk({line: Record("", text, f"Line {line}") for line, text in enumerate(texts, 1)})
+    assert sorted(given) == sorted(set(texts))
+    assert [reject.reason[:6] for reject in result.rejects.values()] == ["Line 2", "Line 5"]
+    for record, output in result.encoded:
+        assert output.num_tokens == 12
+        assert_close(output.tensors["encoding"], next(iter_encode(record.text, pad_to=12, padding="masked")).encoding)
+    assert len(result.encoded) == 3
 
 
 def test_the_command_reports_progress_and_counts_and_exits_with_3(model, tiny_bundle, tmp_path):
@@ -151,8 +166,8 @@ def test_a_server_gives_the_same_output_and_rejects(model, tiny_bundle, write_js
 
 def test_16_bit_types_are_stored_as_such(model, tiny_bundle, write_jsonl, tmp_path):
     source = write_jsonl([("a", "the cat")])
-    for form, dtype in [("out", "bfloat16"), ("out.h5", "float16"), ("out.parquet", "float16")]:
-        run_job(source, "-o", tmp_path / form, "--model", tiny_bundle, "--dtype", dtype, "--pooling", "mean")
+    for output_name, dtype in [("out", "bfloat16"), ("out.h5", "float16"), ("out.parquet", "float16")]:
+        run_job(source, "-o", tmp_path / output_name, "--model", tiny_bundle, "--dtype", dtype, "--pooling", "mean")
     exact = model.encode("the cat", pooling="mean")[0].embedding
     stored = safetensors.torch.load_file(tmp_path / "out/a.safetensors")["embedding"]
     assert stored.dtype == torch.bfloat16 and torch.equal(stored, torch.from_numpy(exact).bfloat16())
@@ -161,21 +176,21 @@ def test_16_bit_types_are_stored_as_such(model, tiny_bundle, write_jsonl, tmp_pa
         assert_close(half["embedding"], exact.astype(np.float16), 0)
 
 
-@pytest.mark.parametrize("form", ["out.h5", "out"])
-def test_any_id_is_kept_exactly_and_leads_nowhere_else(model, tiny_bundle, write_jsonl, texts, tmp_path, form):
+@pytest.mark.parametrize("output_name", ["out.h5", "out"])
+def test_any_id_is_kept_exactly_and_leads_nowhere_else(model, tiny_bundle, write_jsonl, texts, tmp_path, output_name):
     outside = tmp_path / "escaped"
     ids = ["a/b", "a_b", "a", "a.safetensors/c", "../escaped", "../../escaped", str(outside), ".", "..", "x//y", "z/"]
     ids += ["back\\slash", "new\nline", "日本", "007", "7"]
     records = dict(zip(ids, texts.values(), strict=False))
-    output = tmp_path / "deep" / form
+    output = tmp_path / "deep" / output_name
     ran = run_job(write_jsonl([*records.items(), ("a/b", "again")]), "-o", output, "--model", tiny_bundle)
     assert ran.status == 3
     assert_same_output(output, expected_output(model, records, ["encoding"]))
     [reject] = read_rejects(output)
     assert reject["id"] == "a/b" and reject["reason"].startswith("Line 17 has a duplicate id")
     assert listing(tmp_path) == {"input.jsonl", "deep"}
-    assert listing(output.parent) == {form, f"{form}.job.json", f"{form}.rejects.jsonl"}
-    if form == "out":
+    assert listing(output.parent) == {output_name, f"{output_name}.job.json", f"{output_name}.rejects.jsonl"}
+    if output_name == "out":
         assert (output / "a/b.safetensors").exists()
     else:
         with h5py.File(output) as file:
@@ -190,7 +205,7 @@ def test_ids_that_differ_in_case_get_two_files_where_case_is_ignored(
     run_job(source, "-o", tmp_path / "plain", "--model", tiny_bundle)
     assert listing(tmp_path / "plain") == {f"{id}.safetensors" for id in records}
 
-    monkeypatch.setattr("t5serve.files.forms.folder.ignores_case", lambda folder: True)
+    monkeypatch.setattr("t5serve.files.writers.folder.ignores_case", lambda folder: True)
     assert run_job(source, "-o", tmp_path / "out", "--model", tiny_bundle).status == 3
     assert len({unicodedata.normalize("NFC", name).lower() for name in listing(tmp_path / "out")}) == 4
     assert_same_output(tmp_path / "out", expected_output(model, records, ["encoding"]))
@@ -210,10 +225,12 @@ def test_parquet_keeps_duplicate_ids_and_a_folder_rejects_a_long_one(tiny_bundle
     assert "too long for a file's name" in read_rejects(tmp_path / "out")[0]["reason"]
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_an_output_with_every_record_rejected_is_empty(tiny_bundle, write_jsonl, tmp_path, form):
-    ran = run_job(write_jsonl([("a", "cat " * 9)]), "-o", tmp_path / form, "--model", tiny_bundle, "--max-length", 3)
-    assert (ran.status, read_output(tmp_path / form)) == (3, {})
+@pytest.mark.parametrize("output_name", OUTPUTS)
+def test_an_output_with_every_record_rejected_is_empty(tiny_bundle, write_jsonl, tmp_path, output_name):
+    ran = run_job(
+        write_jsonl([("a", "cat " * 9)]), "-o", tmp_path / output_name, "--model", tiny_bundle, "--max-length", 3
+    )
+    assert (ran.status, read_output(tmp_path / output_name)) == (3, {})
 
 
 def test_many_unknown_tokens_bring_one_early_warning(tiny_bundle, write_jsonl, texts, tmp_path):
@@ -246,6 +263,8 @@ def test_max_length_may_exceed_a_servers_default(tiny_bundle, write_jsonl, tmp_p
         ("out.h5", "--encoding rot13", "'rot13' is not an encoding"),
         ("out.h5", "--keep-columns embedding", "the output uses that name itself"),
         ("out.h5", "--keep-columns label", "has the column 'label'"),
+        ("out.h5", "--pooling sum", "--pooling cannot be 'sum'"),
+        ("out.h5", "--delimiter ab", "'ab' cannot separate fields"),
         ("out.h5", "--no-header", "--no-header does not apply"),
         ("out.npy", "", "--output cannot be a .npy file"),
     ],

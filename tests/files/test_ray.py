@@ -18,7 +18,7 @@ from t5serve.errors import SetupError
 from t5serve.files.on_ray import Pool, plan_pool
 from t5serve.settings import ModelSettings
 from tests.files.mishaps import live_through_mishaps
-from tests.files.running import FORMS, assert_same_output, read_output, read_rejects, run_job
+from tests.files.running import OUTPUTS, assert_same_output, read_output, read_rejects, run_job
 from tests.support.namespace import UNSHARE, need_namespace, raise_loopback
 from tests.support.serving import T5SERVE, wait_until
 
@@ -116,10 +116,12 @@ def kill_job_and_worker(output, source, bundle, *options):
 
 
 def have_mishaps(folder, bundle):
-    for form in FORMS:
-        Path(folder, form).mkdir()
+    for output_name in OUTPUTS:
+        Path(folder, output_name).mkdir()
         flags = ["--ray", "--threads", "2"]
-        live_through_mishaps(Path(folder, form), form, ["--model", bundle], 0, num_rounds=2, flags=flags, most_kills=1)
+        live_through_mishaps(
+            Path(folder, output_name), output_name, ["--model", bundle], 0, num_rounds=2, flags=flags, most_kills=1
+        )
 
 
 if __name__ == "__main__":

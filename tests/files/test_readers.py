@@ -9,9 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from t5serve.errors import SetupError
-from t5serve.files.input import Input
-from t5serve.files.readers.reading import Reading
-from t5serve.files.records import LONGEST_RECORD, Record
+from t5serve.files.input import InputFile
+from t5serve.files.readers.options import ReaderOptions
+from t5serve.files.records import MAX_RECORD_LENGTH, Record
 
 TABLE = [("007", "Rain, then sun; café"), ("a/b", 'She said "no".\nTwice.')]
 CSV = 'id,text\n007,"Rain, then sun; café"\na/b,"She said ""no"".\nTwice."\n'
@@ -42,7 +42,7 @@ def read(tmp_path):
         path = tmp_path / name
         if content is not None:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        items = Input.named(path, Reading(**flags)).items()
+        items = InputFile.named(path, ReaderOptions(**flags)).items()
         return [(item.id, item.text if isinstance(item, Record) else item.reason) for item in items]
 
     return read
@@ -69,6 +69,8 @@ def test_each_kind_saved_in_each_way(read, name, way):
         CSV.replace("id,", "id, ").replace(',"', ', "'),
         "Weather; all of it,\n,\n" + CSV,
         'Exported,2024\n"Low Tide" and others\n' + CSV,
+        "Weather, all of it\n" + CSV,
+        "Exported,2024\nSource,a diary\n\n" + CSV,
     ],
 )
 def test_tables_from_spreadsheets(read, content):
@@ -93,6 +95,19 @@ def test_an_encoding_is_named_unless_the_file_has_a_mark(read):
         read("a.csv", CSV.encode("cp1252"))
     assert read("a.csv", encoding="windows-1252") == TABLE
     assert read("a.csv", CSV.encode("utf-8-sig"), encoding="windows-1252") == TABLE
+    for encoding in ("utf-16-le", "utf-16-be", "utf-32-le"):
+        assert read("a.txt", "一天下雨\n".encode(encoding), encoding=encoding) == [("1", "一天下雨")]
+    assert read("a.csv", CSV.encode("utf-16-be"), encoding="utf-16") == TABLE
+
+
+def test_the_delimiter_is_the_one_that_fits_and_two_that_fit_need_the_flag(read):
+    assert read("a.csv", '1,"It rained; we stayed in"\n', no_header=True) == [("1", "It rained; we stayed in")]
+    assert read("a.csv", '1;"It rained, we stayed in"\n', no_header=True) == [("1", "It rained, we stayed in")]
+    assert read("a.csv", "1;a, b\n" * 40 + "2;c\n", no_header=True)[0] == ("1", "a, b")
+    with pytest.raises(SetupError, match=r"could be separated by ';' or ','. Name the one with --delimiter"):
+        read("a.csv", "1,It rained; we stayed in\n", no_header=True)
+    assert read("a.csv", no_header=True, delimiter=",") == [("1", "It rained; we stayed in")]
+    assert read("a.tsv", "id|text\n1|a, b\n", delimiter="|") == [("1", "a, b")]
 
 
 @pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
@@ -269,7 +284,7 @@ def test_a_link_is_read_by_its_own_name_and_a_pipe_is_refused(read, tmp_path):
 )
 def test_a_huge_record_is_rejected_and_never_held_whole(read, tmp_path, name, layout):
     peaks = []
-    for length in (3 * LONGEST_RECORD, 6 * LONGEST_RECORD):
+    for length in (3 * MAX_RECORD_LENGTH, 6 * MAX_RECORD_LENGTH):
         (tmp_path / name).write_text(layout.format("x" * length))
         tracemalloc.start()
         first, (_, reason), last = read(name)
@@ -311,6 +326,9 @@ def test_a_malformed_record_is_rejected_by_its_line(read, name, content, id, rea
         ("a.csv", 'id,text\n1,a\n2,"open\n3,c\n', "Line 3 of .* starts with a quote"),
         ("a.csv", "1,Rain\n2,Sun\n", r"no column 'text'. Line 1 has \['1', 'Rain'\]. .* Add --no-header.$"),
         ("a.csv", "q1,Rain\nq2,text\nq3,Sun\n", "If that is a record, add --no-header. .* --text-column"),
+        ("a.csv", "key,body\n1,Rain\nid,text\n2,Sun\n", r"no column 'text'. Line 1 has \['key', 'body'\]"),
+        ("a.csv", "key,body\n\n1,Rain\n\nid,text\n\n2,Sun\n", "no column 'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"id": 1, "text": "b"}', "Line 2 of .* has an id, and line 1 has none"),
         ("a.csv", "Text,TEXT\na,b\n", "several columns that could be 'text'"),
         ("a.jsonl", '{"body": "a"}\n', "no usable record. Line 1 has no column 'text'.*--text-column"),
         ("a.fasta", "MKT\n>a\nMKT\n", "Line 1 of .* comes before any header"),
@@ -335,7 +353,7 @@ def test_a_named_column_must_be_there(read):
 
 def test_an_input_that_changes_while_it_is_read_is_noticed(tmp_path):
     (tmp_path / "a.txt").write_text("a\n")
-    items = Input(tmp_path / "a.txt", Reading()).items()
+    items = InputFile(tmp_path / "a.txt", ReaderOptions()).items()
     next(items)
     os.utime(tmp_path / "a.txt", (0, 0))
     with pytest.raises(SetupError, match="changed while it was read"):

@@ -3,12 +3,14 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 
-from tests.files.running import FORMS, assert_same_output, listing, read_output, read_rejects, run_job, start_job
+from tests.files.running import OUTPUTS, assert_same_output, listing, read_output, read_rejects, run_job, start_job
 from tests.support.checkpoints import prose, save_t5
 from tests.support.serving import on_a_full_disk, run, wait_until
 
@@ -16,15 +18,15 @@ from tests.support.serving import on_a_full_disk, run, wait_until
 class Setting:
     """An input with rejects near its start and its end, and what an unbroken run makes of it."""
 
-    def __init__(self, folder, write_jsonl, bundle, form, num_records):
+    def __init__(self, folder, write_jsonl, bundle, output_name, num_records):
         records = [(f"{seed % 2}/{seed}", prose(3 + seed % 5, seed)) for seed in range(num_records)]
         records[2] = ("long", "a " * 200)
-        if not form.endswith(".parquet"):  # where a duplicate id is no fault
+        if not output_name.endswith(".parquet"):  # where a duplicate id is no fault
             records[-1] = records[0]
         self.records = records
         self.folder = folder / "outputs"
-        self.output = self.folder / form
-        self.partial = self.folder / f"{form}.partial"
+        self.output = self.folder / output_name
+        self.partial = self.folder / f"{output_name}.partial"
         self.arguments = [write_jsonl(records), "-o", self.output, "--model", bundle, "--max-length", 100]
         assert run_job(*self.arguments).status == 3
         self.expected = read_output(self.output)
@@ -39,7 +41,7 @@ class Setting:
 
     def kill_midway(self, *flags):
         """Returns the number of records that it had written."""
-        assert self.run_until(16 if self.output.suffix else 40, *flags) == -signal.SIGKILL
+        assert self.run_until(22 if self.output.suffix else 40, *flags) == -signal.SIGKILL
         return self.num_written()
 
     def num_written(self):
@@ -62,30 +64,39 @@ class Setting:
 
 @pytest.fixture
 def setting(tmp_path, write_jsonl, tiny_bundle):
-    return lambda form, num_records: Setting(tmp_path, write_jsonl, tiny_bundle, form, num_records)
+    return lambda output_name, num_records: Setting(tmp_path, write_jsonl, tiny_bundle, output_name, num_records)
 
 
 @pytest.mark.parametrize(
-    ("form", "flag"),
+    ("output_name", "flag"),
     [
         ("out.parquet", "--update"),
         pytest.param("out.h5", "--update", marks=pytest.mark.slow),
         pytest.param("out", "--update", marks=pytest.mark.slow),
-        *(pytest.param(form, "--overwrite", marks=pytest.mark.slow) for form in FORMS),
+        *(pytest.param(output_name, "--overwrite", marks=pytest.mark.slow) for output_name in OUTPUTS),
     ],
 )
-def test_a_kill_before_any_change_to_a_file_loses_nothing(setting, write_jsonl, tmp_path, encoded_ids, form, flag):
+def test_a_kill_before_any_change_to_a_file_loses_nothing(
+    setting, write_jsonl, tmp_path, encoded_ids, output_name, flag
+):
     """The output before the job has one other record, and one of the job's texts under another id."""
-    job = setting(form, 5)
+    job = setting(output_name, 5)
     earlier = [job.records[0], ("gone/1", "winter"), ("moved", job.records[1][1])]
     run_job(write_jsonl(earlier, "earlier.jsonl"), *job.arguments[1:])
     before = shutil.copytree(job.folder, tmp_path / "before")
     expected_before = read_output(job.output)
+    is_changed_in_place = job.output.is_dir() and flag == "--update"
+    notes = job.output / "notes.md"
     for step in itertools.count(1):
+        if is_changed_in_place:
+            notes.write_text("precious")
         status = job.run_until(step, flag)
         if status != -signal.SIGKILL:
             break
-        if job.output.exists():
+        if is_changed_in_place:
+            assert notes.read_text() == "precious"
+            notes.unlink()
+        elif job.output.exists():
             is_new = "moved" not in read_output(job.output)
             assert_same_output(job.output, job.expected if is_new else expected_before)
         encoded_ids()
@@ -97,9 +108,9 @@ def test_a_kill_before_any_change_to_a_file_loses_nothing(setting, write_jsonl, 
     assert status == 3 and step > 12
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_what_was_saved_is_not_encoded_again(setting, encoded_ids, form):
-    job = setting(form, 60)
+@pytest.mark.parametrize("output_name", OUTPUTS)
+def test_what_was_saved_is_not_encoded_again(setting, encoded_ids, output_name):
+    job = setting(output_name, 60)
     num_written = job.kill_midway()
     assert num_written and not job.output.exists()
     encoded_ids()
@@ -132,12 +143,15 @@ def test_a_damaged_state_is_refused_until_it_is_deleted(setting, encoded_ids):
 
 
 @pytest.mark.parametrize(
-    ("form", "room"),
-    [("out.h5", 0.99), *(pytest.param(form, 0.5, marks=pytest.mark.slow) for form in ("out.parquet", "out"))],
+    ("output_name", "room"),
+    [
+        ("out.h5", 0.99),
+        *(pytest.param(output_name, 0.5, marks=pytest.mark.slow) for output_name in ("out.parquet", "out")),
+    ],
 )
-def test_a_write_that_fails_ends_in_a_message_and_loses_nothing(setting, form, room):
+def test_a_write_that_fails_ends_in_a_message_and_loses_nothing(setting, output_name, room):
     """`room` limits each file, as a share of the output's largest. In HDF5, only the last step then fails."""
-    job = setting(form, 20)
+    job = setting(output_name, 20)
     job.go_on()
     limit = int(room * max(path.stat().st_size for path in job.folder.rglob("*") if path.is_file()))
     shutil.rmtree(job.folder)
@@ -145,7 +159,28 @@ def test_a_write_that_fails_ends_in_a_message_and_loses_nothing(setting, form, r
     assert full.returncode == 1 and "Traceback" not in full.stderr, full.stderr
     assert "File too large" in full.stderr and "The same command goes on" in full.stderr.splitlines()[-1]
     assert not job.output.exists()
-    assert ("Going on after 18 of" in job.go_on().log) == (form == "out.h5")
+    assert ("Going on after 18 of" in job.go_on().log) == (output_name == "out.h5")
+
+
+@pytest.mark.parametrize(("output_name", "copies"), [("out", 1), ("out.parquet", 2)])
+def test_a_job_that_cannot_fit_stops_after_its_first_results(
+    tiny_bundle, write_jsonl, tmp_path, monkeypatch, encoded_ids, output_name, copies
+):
+    source = write_jsonl((number, f"the cat {number % 10}") for number in range(200))
+    padding = ["--pad-to", 16, "--padding", "attended"]
+    arguments = [source, "-o", tmp_path / output_name, "--model", tiny_bundle, *padding]
+    run_job(source, "-o", tmp_path / "sample.h5", *arguments[3:])
+    needed = copies * 200 * sum(tensor.nbytes for tensor in read_output(tmp_path / "sample.h5")["0"].values())
+    encoded_ids()
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0.9 * needed))
+    stopped = run_job(*arguments)
+    assert stopped.status == 1 and re.search(r"will need about [\d.]+ [KM]B more, and its disk has", stopped.log)
+    assert len(encoded_ids()) == 8
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=needed))
+    ran = run_job(*arguments)
+    assert ran.status == 0 and "Going on after" in ran.log
 
 
 def test_two_runs_do_not_both_write(setting):

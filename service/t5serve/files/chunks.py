@@ -1,14 +1,14 @@
-"""Cut the records into chunks of about two seconds' work. A chunk is what is sorted by length, saved, or lost."""
+"""Split the records into chunks of about two seconds' work. A chunk is what is sorted by length, saved, or lost."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from t5serve.files.records import Chunk, Finished, Record
+from t5serve.files.records import Chunk, ChunkResult, Record
 
 CHUNK_SECONDS = 2
 CHUNK_BYTES = 64 * 2**20  # of results
-MOST_RECORDS = 8192
-MOST_GROWTH = 8
+MAX_RECORDS = 8192
+MAX_GROWTH = 8
 
 Records = Iterator[tuple[int, Record]]  # each with its position in the input
 
@@ -30,15 +30,14 @@ class ChunkSize:
                 break
         return chunk
 
-    def adjusted(self, finished: Finished, seconds: float) -> "ChunkSize":
+    def adjusted(self, result: ChunkResult, seconds: float) -> "ChunkSize":
         """The size that a chunk should have had.
 
         That is judged by the records that were encoded. A reject is quick, and tells nothing about the model's speed.
         """
-        if not finished.encoded:
+        if not result.encoded:
             return self
-        num_bytes = sum(encoded.num_bytes for _, encoded in finished.encoded)
-        fullness = max(seconds / CHUNK_SECONDS, num_bytes / CHUNK_BYTES, 1 / MOST_GROWTH)
-        num_records = min(round(len(finished.encoded) / fullness), MOST_RECORDS)
-        num_characters = round(sum(len(record.text) for record, _ in finished.encoded) / fullness)
+        fullness = max(seconds / CHUNK_SECONDS, result.num_bytes / CHUNK_BYTES, 1 / MAX_GROWTH)
+        num_records = min(round(len(result.encoded) / fullness), MAX_RECORDS)
+        num_characters = round(result.num_encoded_characters / fullness)
         return ChunkSize(num_records, num_characters)

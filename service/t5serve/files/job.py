@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from t5serve.errors import SetupError
 from t5serve.files.encoder import Encoder, ProteinEncoder
-from t5serve.files.forms.choice import choose_form
-from t5serve.files.forms.form import Form
 from t5serve.files.index import Index
-from t5serve.files.input import Input
-from t5serve.files.output import Mode, Output
-from t5serve.files.records import Finished, Record, Reject
-from t5serve.files.report import Report
-from t5serve.files.state import State
-from t5serve.files.stored import LABELS, TENSOR_NAMES
+from t5serve.files.input import InputFile
+from t5serve.files.migration import Format1Loader, find_other_fingerprints, migrate_workspace
+from t5serve.files.progress import ProgressReporter
+from t5serve.files.records import ChunkResult, Record, Reject
+from t5serve.files.results import LABELS, TENSOR_NAMES
+from t5serve.files.space import SpaceCheck
+from t5serve.files.state import JobState
+from t5serve.files.store import Mode, ResultStore
 from t5serve.files.workspace import Workspace
+from t5serve.files.writers.registry import writer_class_for
+from t5serve.files.writers.writer import Writer
 from t5serve.settings import ModelSettings
 from t5serve_client.errors import brief
 
@@ -28,26 +30,22 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Local:
-    """A model that the job loads itself."""
-
+class LocalModel:
     settings: ModelSettings
     on_ray: bool
 
 
 @dataclass(frozen=True)
-class Remote:
-    """A running server's model."""
-
+class RemoteModel:
     url: str
     api_key: str | None
 
 
 @dataclass(frozen=True)
-class Job:
-    input: Input
+class FileJob:
+    input: InputFile
     output: Path
-    model: Local | Remote
+    model: LocalModel | RemoteModel
     options: dict[str, Any]  # those of /encode
     mode: Mode
 
@@ -56,96 +54,106 @@ class Job:
             raise SetupError(f"{self.output} is the input. Choose another --output.")
         if self.input.is_fasta and "pad_to" in self.options:
             raise SetupError("--pad-to does not go with FASTA, whose encodings have one row for each residue.")
-        for name in self.input.reading.keep_columns:
-            if name in LABELS or name in TENSOR_NAMES:
+        for name in self.input.options.keep_columns:
+            if name in (*LABELS, "original_id", *TENSOR_NAMES):
                 raise SetupError(f"--keep-columns cannot keep {name!r}, since the output uses that name itself.")
 
 
-def run(job: Job) -> State:
-    form_class = choose_form(job.output, job.options.get("dtype"))
-    workspace = Workspace(job.output)
-    with (
-        workspace.claimed(),
-        _explaining_how_to_go_on(job.output),
-        closing(Index(workspace.scratch / "index")) as index,
-    ):
-        form = form_class(job.output, workspace, index)
-        _read_input(job.input, form)
+def run(job: FileJob) -> JobState:
+    writer_class = writer_class_for(job.output, job.options.get("dtype"))
+    workspace = Workspace(job.output, job.input.path)
+    with workspace.open(), _explain_interruptions(job.output), closing(Index(workspace.scratch / "index")) as index:
+        migrate_workspace(workspace)
+        workspace.check_rejects(overwrite=job.mode == "overwrite")
+        writer = writer_class(workspace, index)
+        _read_input(job.input, writer)
         with _open_encoder(job, index, workspace.scratch) as encoder:
-            setup = replace(encoder.setup, kept_columns=job.input.reading.keep_columns)
-            output = Output(form, setup, job.input.is_fasta)
-            output.open(job.mode)
-            with Report(index.num_items, output.state, is_resumed=workspace.unfinished is not None) as report:
-                report.show_rejects(index.rejects())
-                _save_all(encoder.encode(index.pending()), output, index, report)
-                has_changed = output.finish(report.count_written)
-    report.show_summary(job.output, workspace.rejects, has_changed)
-    return output.state
+            store = _open_store(job, writer, encoder)
+            with ProgressReporter(index.num_items, store.state, is_resumed=bool(workspace.unfinished)) as progress:
+                progress.show_rejects(index.rejects())
+                _save_all(encoder.encode(index.pending()), store, writer, progress)
+                has_changed = store.finish(progress.count_written)
+    progress.show_summary(job.output, workspace.rejects, has_changed)
+    return store.state
 
 
-@contextmanager
-def _open_encoder(job: Job, index: Index, scratch: Path) -> Iterator["Encoder | RayEncoder"]:
-    encoder_class = ProteinEncoder if job.input.is_fasta else Encoder
-    match job.model:
-        case Local(settings, on_ray=True):
-            from t5serve.files.on_ray import RayEncoder, WorkerPlan, joining_ray
-
-            with joining_ray():
-                yield RayEncoder(WorkerPlan(settings, encoder_class, job.options), index.sample(), scratch)
-        case Local(settings):
-            from t5serve.model import Model
-
-            with Model(**settings.model_dump(exclude_unset=True)) as model:
-                yield encoder_class(model, job.options)
-        case Remote(url, api_key):
-            from t5serve_client.client import Client
-
-            with Client(url, api_key=api_key) as client:
-                yield encoder_class(client, job.options)
-
-
-def _read_input(input: Input, form: Form) -> None:
-    """A fault that spoils the whole file shows here, and not after hours of work."""
+def _read_input(input: InputFile, writer: Writer) -> None:
+    """Copy the input into the index. An error that spoils the whole file shows here, and not after hours of work."""
     for item in input.items():
-        position = form.index.add_item(item)
-        reject = item if isinstance(item, Reject) else _accept(position, item, form)
+        position = writer.index.add_item(item)
+        reject = item if isinstance(item, Reject) else _add_record(position, item, writer)
         if reject is not None:
-            form.index.add_reject(position, reject)
+            writer.index.add_reject(position, reject)
 
 
-def _accept(position: int, record: Record, form: Form) -> Reject | None:
-    """Give the record its name in the output, if it needs one."""
-    names = form.names(record.id)
+def _add_record(position: int, record: Record, writer: Writer) -> Reject | None:
+    """Add a record to the index, with its name in the output if it needs one."""
+    names = writer.names(record.id)
     if names is None:
-        form.index.add_record(position, record)
+        writer.index.add_record(position, record)
         return None
     for name in names:
-        taken_as = form.index.name_in(form.slot(name))
+        taken_as = writer.index.name_with_key(writer.name_key(name))
         if taken_as is None:
-            form.index.add_record(position, record, name, form.slot(name))
+            writer.index.add_record(position, record, name, writer.name_key(name))
             return None
         if taken_as == name:
             return record.reject(f"has a duplicate id: an earlier record has the name {brief(name)}.")
     return record.reject(f"has an id of {len(record.id)} characters, which is too long for a file's name.")
 
 
-def _save_all(chunks: Iterable[Finished], output: Output, index: Index, report: Report) -> None:
-    """Another thread saves each chunk while the next one runs."""
-    with ThreadPoolExecutor(1, "writer") as writer:
+@contextmanager
+def _open_encoder(job: FileJob, index: Index, scratch: Path) -> Iterator["Encoder | RayEncoder"]:
+    encoder_class = ProteinEncoder if job.input.is_fasta else Encoder
+    match job.model:
+        case LocalModel(settings, on_ray=True):
+            from t5serve.files.on_ray import RayEncoder, WorkerConfig, connect_to_ray
+
+            with connect_to_ray():
+                yield RayEncoder(WorkerConfig(settings, encoder_class, job.options), index.sample(), scratch)
+        case LocalModel(settings):
+            from t5serve.model import Model
+
+            with Model(**settings.model_dump(exclude_unset=True)) as model:
+                yield encoder_class(model, job.options)
+        case RemoteModel(url, api_key):
+            from t5serve_client.client import Client
+
+            with Client(url, api_key=api_key) as client:
+                fingerprint = client.info()["bundle_fingerprint"]
+            with Client(url, api_key=api_key, fingerprint=fingerprint) as client:
+                yield encoder_class(client, job.options)
+
+
+def _open_store(job: FileJob, writer: Writer, encoder: "Encoder | RayEncoder") -> ResultStore:
+    config = replace(encoder.config, kept_columns=job.input.options.keep_columns)
+    earlier = writer.workspace.earlier_state
+    if earlier and earlier.format_1 and job.mode != "overwrite":
+        writer.load_result = Format1Loader(earlier.format_1, writer.workspace, writer.index, job.input.is_fasta)
+    store = ResultStore(writer, config, find_other_fingerprints(config, writer, encoder.encode))
+    store.open(job.mode)
+    return store
+
+
+def _save_all(chunks: Iterable[ChunkResult], store: ResultStore, writer: Writer, progress: ProgressReporter) -> None:
+    """Save each chunk on another thread, while the next one is encoded."""
+    space = SpaceCheck(writer)
+    with ThreadPoolExecutor(1, "writer") as executor:
         saving = None
         for chunk in chunks:
             if saving is not None:
-                output.add_staged(saving.result())
-            saving = writer.submit(output.stage, chunk)
+                store.add_staged(saving.result())
+            saving = executor.submit(store.stage, chunk)
             for position, reject in chunk.rejects.items():
-                index.add_reject(position, reject)
-            report.add(chunk)
+                writer.index.add_reject(position, reject)
+            progress.add(chunk)
+            space.add(chunk)
         if saving is not None:
-            output.add_staged(saving.result())
+            store.add_staged(saving.result())
 
 
 @contextmanager
-def _explaining_how_to_go_on(output: Path) -> Iterator[None]:
+def _explain_interruptions(output: Path) -> Iterator[None]:
     advice = "The same command goes on from the last record that was saved."
     try:
         yield

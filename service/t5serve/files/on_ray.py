@@ -20,16 +20,17 @@ import ray.data
 from ray.exceptions import RayTaskError
 
 from t5serve.errors import SetupError
-from t5serve.files.chunks import MOST_RECORDS, ChunkSize, Records
+from t5serve.files.chunks import MAX_RECORDS, ChunkSize, Records
+from t5serve.files.disk import open_private
 from t5serve.files.encoder import Encoder
-from t5serve.files.records import Chunk, Finished
-from t5serve.files.stored import Setup
+from t5serve.files.records import Chunk, ChunkResult
+from t5serve.files.results import EncodeConfig
 from t5serve.model import Model
 from t5serve.settings import ModelSettings
 from t5serve_client.errors import Error
 
 CPUS_PER_MODEL = 4
-SAMPLE = ChunkSize(MOST_RECORDS, 2**20)
+SAMPLE = ChunkSize(MAX_RECORDS, 2**20)
 
 # A row of Ray's dataset is one pickled chunk.
 Row = dict[str, Any]
@@ -43,7 +44,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class WorkerPlan:
+class WorkerConfig:
     """What a worker needs to make its encoder."""
 
     settings: ModelSettings
@@ -52,7 +53,7 @@ class WorkerPlan:
     working_folder: Path = field(default_factory=Path.cwd)  # from which the settings' relative paths start
 
     def open_encoder(self) -> Encoder:
-        """Its model lasts as long as the worker's process."""
+        """Open the model, which lasts as long as the worker's process."""
         with suppress(FileNotFoundError):  # another machine may lack it
             os.chdir(self.working_folder)
         return self.encoder_class(Model(**self.settings.model_dump(exclude_unset=True)), self.options)
@@ -73,70 +74,70 @@ def plan_pool(settings: ModelSettings, resources: dict[str, float]) -> Pool:
 
 
 @contextmanager
-def joining_ray() -> Iterator[None]:
+def connect_to_ray() -> Iterator[None]:
     """Joins the cluster at RAY_ADDRESS, or one that runs here. Without either, Ray starts on this machine."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray.init(include_dashboard=False, logging_level=logging.ERROR)
     try:
         yield
     except RayTaskError as error:
-        raise _own_cause(error) from None
+        raise _unwrap(error) from None
     finally:
         ray.shutdown()
 
 
 class RayEncoder:
-    """Stands where an `Encoder` would. It tries the model's speed on the `sample`."""
+    """An `Encoder` whose work is done by Ray's workers. It sizes their chunks by timing the model on `sample`."""
 
-    def __init__(self, plan: WorkerPlan, sample: Records, scratch: Path) -> None:
-        self._pool = plan_pool(plan.settings, ray.cluster_resources())
-        self._plan = replace(plan, settings=_within_share(plan.settings, self._pool))
+    def __init__(self, worker_config: WorkerConfig, sample: Records, scratch: Path) -> None:
+        self._pool = plan_pool(worker_config.settings, ray.cluster_resources())
+        self._worker_config = replace(worker_config, settings=_limit_to_pool(worker_config.settings, self._pool))
         self._chunks_file = scratch / "chunks"
         trial = ray.remote(num_cpus=self._pool.num_cpus, num_gpus=self._pool.num_gpus, max_calls=1)(_try_model)
-        self.setup, self._chunk_size = ray.get(trial.remote(self._plan, SAMPLE.take(sample)))
+        self.config, self._chunk_size = ray.get(trial.remote(self._worker_config, SAMPLE.take(sample)))
 
-    def encode(self, records: Records) -> Iterator[Finished]:
+    def encode(self, records: Records) -> Iterator[ChunkResult]:
         if not _write_chunks(records, self._chunk_size, self._chunks_file):
             return
         _configure(ray.data.DataContext.get_current())
         this_machine = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         read_chunks = partial(_read_chunks, self._chunks_file)
         chunks = ray.data.from_items(["input"]).flat_map(read_chunks, num_cpus=0, label_selector=this_machine)
-        finished = chunks.map(
+        results = chunks.map(
             Worker,
-            fn_constructor_args=(self._plan, self.setup),
+            fn_constructor_args=(self._worker_config, self.config),
             compute=ray.data.ActorPoolStrategy(size=self._pool.num_models),
             num_cpus=self._pool.num_cpus,
             num_gpus=self._pool.num_gpus,
         )
-        for row in finished.iter_rows():
+        for row in results.iter_rows():
             yield pickle.loads(row["chunk"])
 
 
 class Worker:
-    def __init__(self, plan: WorkerPlan, setup: Setup) -> None:
-        self._encoder = plan.open_encoder()
-        self._setup = setup
+    def __init__(self, worker_config: WorkerConfig, config: EncodeConfig) -> None:
+        self._encoder = worker_config.open_encoder()
+        self._config = config
 
     def __call__(self, row: Row) -> Row:
-        if self._encoder.setup != self._setup:
+        if self._encoder.config != self._config:
             raise SetupError("Two of Ray's machines have different models. Give --model a bundle that all can read.")
         return {"chunk": pickle.dumps(self._encoder.encode_chunk(pickle.loads(row["chunk"])))}
 
 
-def _try_model(plan: WorkerPlan, sample: Chunk) -> tuple[Setup, ChunkSize]:
+def _try_model(worker_config: WorkerConfig, sample: Chunk) -> tuple[EncodeConfig, ChunkSize]:
     """Export the model once, check the options, and find the chunks' size, which then stays fixed."""
-    encoder = plan.open_encoder()
-    for finished in encoder.encode(iter(sample.items())):
-        if finished.encoded and encoder.chunk_size.num_records <= 2 * len(finished.encoded):
+    encoder = worker_config.open_encoder()
+    for result in encoder.encode(iter(sample.items())):
+        if result.encoded and encoder.chunk_size.num_records <= 2 * len(result.encoded):
             break
-    return encoder.setup, encoder.chunk_size
+    return encoder.config, encoder.chunk_size
 
 
 def _write_chunks(records: Records, size: ChunkSize, path: Path) -> int:
-    """For Ray's reader, which runs again if it dies, and must then get the same chunks. Returns their number."""
+    """Save the chunks, and count them. Ray's reader runs again if it dies, and must then get the same ones."""
     count = 0
-    with path.open("wb") as file:
+    with open_private(path, "wb") as file:
         while chunk := size.take(records):
             pickle.dump(chunk, file)
             count += 1
@@ -149,8 +150,8 @@ def _read_chunks(path: Path, _: Row) -> Iterator[Row]:
             yield {"chunk": pickle.dumps(pickle.load(file))}
 
 
-def _within_share(settings: ModelSettings, pool: Pool) -> ModelSettings:
-    """Ray only counts CPUs, and does not confine a process to them. It shows a worker its own GPU alone."""
+def _limit_to_pool(settings: ModelSettings, pool: Pool) -> ModelSettings:
+    """Limit a model to its threads, since Ray does not confine a process to CPUs. A worker sees only its own GPU."""
     changes = {"device": "cuda" if pool.num_gpus else "cpu", "threads": pool.num_cpus}
     return settings.model_copy(update=changes)
 
@@ -163,8 +164,8 @@ def _configure(context: ray.data.DataContext) -> None:
     warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # a small input has few chunks
 
 
-def _own_cause(error: BaseException) -> BaseException:
-    """Ray wraps a worker's error in a traceback. One that t5serve explains needs none."""
+def _unwrap(error: BaseException) -> BaseException:
+    """Take a worker's error out of the traceback that Ray wraps it in, if it is one that t5serve explains."""
     cause: BaseException | None = getattr(error, "cause", None)
     while cause is not None:
         if isinstance(cause, SetupError | Error):

@@ -1,4 +1,4 @@
-"""Spell a protein so that the model reads each residue as one token, and leave the other tokens out of the result."""
+"""Format a protein so that the model reads each residue as one token, and leave the other tokens out of the result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ Encode = Callable[[list[str]], list[EncodeResult]]
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ResidueFormat:
     separator: str  # a space for ProtT5 and ProtBert, nothing for Ankh
     replacements: dict[int, str]  # for str.translate
     reads_structures: bool
 
-    def spell(self, residues: str) -> str:
+    def apply(self, residues: str) -> str:
         if not self.reads_structures:
             residues = residues.upper()
         return self.separator.join(residues.translate(self.replacements))
@@ -33,7 +33,7 @@ class Spelling:
             return None
         return STRUCTURE_PROMPT if residues.islower() else AMINO_ACID_PROMPT
 
-    def fault(self, residues: str) -> str | None:
+    def find_error(self, residues: str) -> str | None:
         if not self.reads_structures or residues.isupper():
             return None
         if not residues.islower():
@@ -43,7 +43,7 @@ class Spelling:
         return None
 
 
-def learn_spelling(encode: Encode) -> Spelling:
+def detect_residue_format(encode: Encode) -> ResidueFormat:
     """Ask the model's tokenizer how it reads each letter."""
     for separator in ("", " "):
         known = _read_as_one_token(encode, ascii_uppercase, separator)
@@ -52,7 +52,7 @@ def learn_spelling(encode: Encode) -> Spelling:
             if separator:
                 replaced |= RARE_RESIDUES
             replacements = {ord(letter): "X" for letter in replaced}
-            return Spelling(separator, replacements, _reads_structures(encode, separator))
+            return ResidueFormat(separator, replacements, _reads_structures(encode, separator))
     raise SetupError(
         "This model does not read each residue as one token, so it is no protein model. "
         "For FASTA, use one such as Rostlab/prot_t5_xl_half_uniref50-enc."

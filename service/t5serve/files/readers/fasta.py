@@ -7,8 +7,8 @@ from pathlib import Path
 
 from t5serve.errors import SetupError
 from t5serve.files.readers.lines import read_lines
-from t5serve.files.readers.reading import Reading
-from t5serve.files.records import LONGEST_RECORD, TOO_LONG, Item, Record, Reject
+from t5serve.files.readers.options import ReaderOptions
+from t5serve.files.records import MAX_RECORD_LENGTH, TOO_LONG, Item, Record, Reject
 
 COMMENT_MARKS = (";", "#", "!")  # those of the FASTA programs and of BLAST
 NOT_A_RESIDUE = re.compile("[^A-Za-z]")
@@ -17,26 +17,26 @@ ONLY_RESIDUES = re.compile(r"[A-Za-z*-]+")
 # Each of these is an amino acid too, but together they are under a third of an ordinary protein.
 NUCLEOTIDES = "ACGTUN"
 NUCLEOTIDE_SHARE = 0.9
-SHORTEST_JUDGED_ALONE = 50  # a short peptide may have these letters by chance
+MIN_LENGTH_TO_JUDGE = 50  # a short peptide may have these letters by chance
 IS_NOT_PROTEIN = "looks like DNA or RNA. Translate it first or, if it is protein, add --alphabet protein."
 
 
-def read_fasta(path: Path, reading: Reading) -> Iterator[Item]:
+def read_fasta(path: Path, options: ReaderOptions) -> Iterator[Item]:
     """A record's text is its residues, with nothing between them."""
     num_letters = num_nucleotides = 0
-    for item in _read_sequences(path, reading.encoding):
-        if isinstance(item, Record) and reading.alphabet is None:
+    for item in _read_sequences(path, options.encoding):
+        if isinstance(item, Record) and options.alphabet is None:
             count = sum(map(item.text.upper().count, NUCLEOTIDES))
             num_letters += len(item.text)
             num_nucleotides += count
-            if len(item.text) >= SHORTEST_JUDGED_ALONE and count > NUCLEOTIDE_SHARE * len(item.text):
+            if len(item.text) >= MIN_LENGTH_TO_JUDGE and count > NUCLEOTIDE_SHARE * len(item.text):
                 item = item.reject(IS_NOT_PROTEIN)
         yield item
     if num_nucleotides > NUCLEOTIDE_SHARE * num_letters:
         raise SetupError(f"{path} {IS_NOT_PROTEIN}")
 
 
-def _read_sequences(path: Path, encoding: str) -> Iterator[Item]:
+def _read_sequences(path: Path, encoding: str | None) -> Iterator[Item]:
     from Bio.SeqIO.FastaIO import SimpleFastaParser  # slow to load, and only this kind needs it
 
     header_numbers: deque[int] = deque()
@@ -56,7 +56,7 @@ def _read_sequences(path: Path, encoding: str) -> Iterator[Item]:
                     raise SetupError(f'Line {number} of {path} comes before any header, such as ">name".')
             elif line and not line.startswith(COMMENT_MARKS):
                 length += len(whole_line)
-                if length > LONGEST_RECORD:
+                if length > MAX_RECORD_LENGTH:
                     overlong.add(header_numbers[-1])
                 else:
                     yield line
@@ -66,11 +66,11 @@ def _read_sequences(path: Path, encoding: str) -> Iterator[Item]:
         yield _read_sequence(header, sequence, f"The sequence at line {number}", number in overlong)
 
 
-def _read_sequence(header: str, sequence: str, place: str, is_overlong: bool) -> Item:
+def _read_sequence(header: str, sequence: str, location: str, is_overlong: bool) -> Item:
     if not header:
-        return Reject(None, f'{place} has no name after its ">".')
+        return Reject(None, f'{location} has no name after its ">".')
     residues = "".join(sequence.split()).removesuffix("*")  # the stop codon
-    record = Record(header.split()[0], residues, place)
+    record = Record(header.split()[0], residues, location)
     if is_overlong:
         return record.reject(TOO_LONG)
     if not record.text:

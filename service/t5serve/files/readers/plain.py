@@ -7,36 +7,36 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from t5serve.errors import SetupError
-from t5serve.files.readers.lines import is_blank, kind_of, read_lines
-from t5serve.files.readers.reading import Reading, note
-from t5serve.files.records import LONGEST_RECORD, TOO_LONG, Item, Record, Reject
+from t5serve.files.readers.lines import file_type, is_blank, read_lines
+from t5serve.files.readers.options import ReaderOptions, note
+from t5serve.files.records import MAX_RECORD_LENGTH, TOO_LONG, Item, Record, Reject
 
 # Of files whose names differ only in these, the first is the caption.
-CAPTION_KINDS = (".txt", ".caption", ".captions", ".cap", ".text", ".tags")
+CAPTION_TYPES = (".txt", ".caption", ".captions", ".cap", ".text", ".tags")
 MEDIA = ("image", "video", "audio")
 
 
-def read_txt(path: Path, reading: Reading) -> Iterator[Item]:
-    for number, line in enumerate(read_lines(path, reading.encoding), start=1):
+def read_txt(path: Path, options: ReaderOptions) -> Iterator[Item]:
+    for number, line in enumerate(read_lines(path, options.encoding), start=1):
         if not is_blank(line):
             yield Record(str(number), line.removesuffix("\n"), f"Line {number}")
 
 
-def read_folder(folder: Path, reading: Reading) -> Iterator[Item]:
+def read_folder(folder: Path, options: ReaderOptions) -> Iterator[Item]:
     skipped: Counter[str] = Counter()
     for path in _walk(folder, visited=[folder.resolve()]):
         if _is_caption(path):
-            yield _read_caption(path, path.relative_to(folder).as_posix(), reading.encoding)
+            yield _read_caption(path, path.relative_to(folder).as_posix(), options.encoding)
         elif not (mimetypes.guess_type(path)[0] or "").startswith(MEDIA):
-            skipped[kind_of(path) or "other"] += 1
+            skipped[file_type(path) or "other"] += 1
     if skipped:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in skipped.most_common(5))
-        kinds = ", ".join(CAPTION_KINDS)
+        kinds = ", ".join(CAPTION_TYPES)
         note(f"Some files of {folder} are skipped: {counts}. A name's caption is the first that it has of {kinds}.")
 
 
 def _walk(folder: Path, visited: list[Path]) -> Iterator[Path]:
-    """In the order of their paths. Hidden ones, such as macOS's ._cat.txt and Jupyter's backups, are no captions."""
+    """Yield files in the order of their paths. Hidden ones, such as macOS's ._cat.txt, are skipped."""
     for name in sorted(os.listdir(folder)):  # noqa: PTH208, as names take less memory than paths
         path = folder / name
         if name.startswith("."):
@@ -59,29 +59,29 @@ def _leads_somewhere_new(link: Path, visited: list[Path]) -> bool:
 
 
 def _is_caption(path: Path) -> bool:
-    kind = kind_of(path)
-    if kind not in CAPTION_KINDS:
+    kind = file_type(path)
+    if kind not in CAPTION_TYPES:
         return False
-    preferred = CAPTION_KINDS[: CAPTION_KINDS.index(kind)]
-    return not any(path.with_name(_without_kind(path.name) + other).exists() for other in preferred)
+    preferred = CAPTION_TYPES[: CAPTION_TYPES.index(kind)]
+    return not any(path.with_name(_without_suffix(path.name) + other).exists() for other in preferred)
 
 
-def _read_caption(path: Path, name: str, encoding: str) -> Item:
-    id, place = _without_kind(name), f"The file {name}"
+def _read_caption(path: Path, name: str, encoding: str | None) -> Item:
+    id, location = _without_suffix(name), f"The file {name}"
     if not path.is_file():
-        return Reject(id, f"{place} is a broken link, a pipe or a device.")
+        return Reject(id, f"{location} is a broken link, a pipe or a device.")
     text = ""
     try:
         for line in read_lines(path, encoding):
             text += line
-            if len(text) > LONGEST_RECORD:
-                return Reject(id, f"{place} {TOO_LONG}")
+            if len(text) > MAX_RECORD_LENGTH:
+                return Reject(id, f"{location} {TOO_LONG}")
     except (SetupError, OSError) as error:
-        return Reject(id, f"{place} cannot be read. {error}")
-    return Record(id, text.rstrip("\n"), place)
+        return Reject(id, f"{location} cannot be read. {error}")
+    return Record(id, text.rstrip("\n"), location)
 
 
-def _without_kind(name: str) -> str:
+def _without_suffix(name: str) -> str:
     if name.lower().endswith(".gz"):
         name = name.rpartition(".")[0]
     return name.rpartition(".")[0]

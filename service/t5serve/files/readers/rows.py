@@ -1,4 +1,4 @@
-"""Cut a CSV or TSV file into rows, with the standard library's parser."""
+"""Split a CSV or TSV file into rows, with the standard library's parser."""
 
 import csv
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal, Self
 
 from t5serve.files.readers.lines import read_lines
-from t5serve.files.readers.reading import Quoting
-from t5serve.files.records import LONGEST_RECORD
+from t5serve.files.readers.options import Quoting
+from t5serve.files.records import MAX_RECORD_LENGTH
 
 NO_DELIMITER = "\x1f"  # for a table of one column: a control character that no text holds
 
@@ -19,11 +19,15 @@ class Row:
     line_number: int  # where it starts
     lines: list[str]  # as the file has them
     fields: list[str]
-    fault: Literal["too long", "stray quote"] | None = None  # it then has no fields
+    error: Literal["too long", "stray quote"] | None = None  # it then has no fields
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"Line {self.line_number}"
+
+    @property
+    def next_line_number(self) -> int:
+        return self.line_number + len(self.lines)
 
     @property
     def num_filled(self) -> int:
@@ -33,14 +37,14 @@ class Row:
 @dataclass(frozen=True)
 class Table:
     path: Path
-    encoding: str
+    encoding: str | None
     delimiter: str
     quoting: Quoting = "csv"
     first_line: int = 1  # what stands above it is no part of the table
     is_spaced: bool = False  # a space follows each delimiter, as people type it
 
     def rows(self) -> Iterator[Row]:
-        """Without the blank ones."""
+        """Yield the rows that are not blank."""
         lines = _RowLines(islice(read_lines(self.path, self.encoding), self.first_line - 1, None), self.quoting)
         quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quoting == "csv" else csv.QUOTE_NONE
         csv.field_size_limit(2**31 - 1)
@@ -58,7 +62,7 @@ class Table:
                 row = Row(line_number, taken, [], "stray quote")
             except _RowTooLong:
                 row = Row(line_number, [], [], "too long")
-            if row.fault or row.num_filled:
+            if row.error or row.num_filled:
                 yield row
 
 
@@ -77,7 +81,7 @@ class _RowLines:
         self.num_read = 0
 
     def start_row(self) -> list[str]:
-        """Returns the list that will hold the row's lines."""
+        """Start a row, and return the list that will hold its lines."""
         self._taken = []
         self._length = 0
         return self._taken
@@ -90,7 +94,7 @@ class _RowLines:
         self.num_read += 1
         self._taken.append(line)
         self._length += len(line)
-        if self._length <= LONGEST_RECORD:
+        if self._length <= MAX_RECORD_LENGTH:
             return line
         if self._quoting == "csv":
             self._skip_to_closing_quote()

@@ -5,19 +5,22 @@ from typing import Literal
 
 import click
 
+DEFAULT_ENCODING = "UTF-8"
+
 Quoting = Literal["csv", "none"]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Each field is a flag of the command."""
+class ReaderOptions:
+    """The flags of the command that are about its input."""
 
     text_column: str = "text"
     id_column: str | None = None
     keep_columns: tuple[str, ...] = ()
     no_header: bool = False
+    delimiter: str | None = None
     quoting: Quoting | None = None
-    encoding: str = "UTF-8"
+    encoding: str | None = None
     alphabet: Literal["protein"] | None = None
 
 

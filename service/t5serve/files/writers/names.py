@@ -6,8 +6,8 @@ import unicodedata
 from urllib.parse import quote
 
 SUFFIX = ".safetensors"
-LONGEST_FILE_NAME = 255  # bytes, on most file systems
-LONGEST_PATH = 1000
+MAX_NAME_BYTES = 255  # on most file systems
+MAX_PATH_BYTES = 1000
 BACKSLASH_OR_CONTROL = re.compile(r"[\\\x00-\x1f]")
 
 
@@ -19,7 +19,7 @@ def hdf5_name(id: str) -> str:
 
 
 def file_names(id: str) -> list[str]:
-    """Paths below the output folder: the usual one, and one for when the file system takes that for another id's.
+    """An id's paths below the output folder: the usual one, and a second for when case is ignored and that is taken.
 
     Slashes make subfolders, so that a caption folder's layout is kept. A path that is too long is left out.
     """
@@ -39,4 +39,4 @@ def without_case(name: str) -> str:
 
 def _fits(name: str) -> bool:
     path = name.encode()
-    return len(path) <= LONGEST_PATH and max(map(len, path.split(b"/"))) <= LONGEST_FILE_NAME
+    return len(path) <= MAX_PATH_BYTES and max(map(len, path.split(b"/"))) <= MAX_NAME_BYTES

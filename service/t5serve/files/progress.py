@@ -10,16 +10,16 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from t5serve.files.records import Finished, Reject
-from t5serve.files.state import State
-from t5serve_client.stream import SUSPICIOUS_UNKNOWN_SHARE
+from t5serve.files.records import ChunkResult, Reject
+from t5serve.files.state import JobState
+from t5serve_client.methods import SUSPICIOUS_UNKNOWN_SHARE
 
 SECONDS_BETWEEN_LINES = 30  # in a log, where no bar can be drawn
 NUM_REJECTS_SHOWN = 3
 
 
-class Report:
-    def __init__(self, num_items: int, state: State, is_resumed: bool) -> None:
+class ProgressReporter:
+    def __init__(self, num_items: int, state: JobState, is_resumed: bool) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         columns = (BarColumn(20), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
@@ -47,9 +47,9 @@ class Report:
         if self._console.is_interactive:
             self._bar.stop()
 
-    def add(self, chunk: Finished) -> None:
-        self._num_done += len(chunk.encoded) + len(chunk.rejects)
-        self._num_tokens += chunk.num_tokens
+    def add(self, chunk: ChunkResult) -> None:
+        self._num_done += chunk.num_records
+        self._num_tokens += sum(output.num_tokens for _, output in chunk.encoded)
         self._warn_of_unknown_tokens(chunk)
         self.show_rejects(chunk.rejects.values())
         self._show_progress()
@@ -84,12 +84,13 @@ class Report:
             self._console.print(status)
             self._next_line = now + SECONDS_BETWEEN_LINES
 
-    def _warn_of_unknown_tokens(self, chunk: Finished) -> None:
-        num_unknown = sum(encoded.unknown_tokens for _, encoded in chunk.encoded)
-        if self._has_warned or num_unknown <= SUSPICIOUS_UNKNOWN_SHARE * chunk.num_tokens:
+    def _warn_of_unknown_tokens(self, chunk: ChunkResult) -> None:
+        num_unknown = sum(output.unknown_tokens for _, output in chunk.encoded)
+        num_tokens = sum(output.num_tokens - output.num_pads for _, output in chunk.encoded)
+        if self._has_warned or num_unknown <= SUSPICIOUS_UNKNOWN_SHARE * num_tokens:
             return
         self._has_warned = True
         self._console.print(
-            f"Warning: {num_unknown / chunk.num_tokens:.0%} of the tokens in the last {len(chunk.encoded)} records "
+            f"Warning: {num_unknown / num_tokens:.0%} of the tokens in the last {len(chunk.encoded)} records "
             "are <unk>, so the model cannot read them. Does it know their language? Proteins belong in a FASTA file."
         )

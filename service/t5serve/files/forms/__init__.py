@@ -1,1 +1,0 @@
-"""The forms of OUTPUT. Each writes results, and reads back what is there."""
