@@ -29,7 +29,7 @@ from benchmarks.report import Runs, duration, hardware, print_table, speed_up, t
 from benchmarks.servers import Run
 from benchmarks.workloads import LONGEST_TOKENS, PEER_MAX_TOKENS, Workload, make_workloads
 from t5serve import Model
-from t5serve.bundle.source import DEFAULT_MODEL
+from t5serve.bundle.options import DEFAULT_MODEL
 
 JOB = "t5serve encode"
 TOLERANCE = 1e-4

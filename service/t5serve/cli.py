@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from t5serve.bundle import cache
-from t5serve.bundle.command import cache as cache_commands
-from t5serve.bundle.source import Source
+from t5serve.bundle.options import ExportOptions
+from t5serve.cache_command import cache as cache_commands
 from t5serve.check.command import check
 from t5serve.errors import SetupError
 from t5serve.files.command import encode
@@ -54,11 +54,11 @@ def export(output: Path | None, **values: Any) -> None:
     """
     settings = parse(ExportSettings, values)
     if output is None:
-        bundle = cache.find_bundle(settings.part(Source), settings.cache_dir)
+        bundle = cache.find_bundle(settings.part(ExportOptions), settings.cache_dir)
         bundle.check_files()
         click.echo(bundle.folder)
     else:
-        cache.export(settings.part(Source), output.expanduser())
+        cache.export(settings.part(ExportOptions), output.expanduser())
 
 
 commands.add_command(cache_commands)
