@@ -36,7 +36,7 @@ class Calibration:
 
 
 def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights) -> Calibration:
-    """The bundle needs only its tokenizers and its bias. No other precision than int8 is calibrated."""
+    """Measure the inputs of an int8 model's layers. The bundle needs only its tokenizers and its bias."""
     manifest = bundle.manifest
     found = Calibration()
     if manifest.precision != "int8":
@@ -62,7 +62,7 @@ def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights
 
 
 def _sample_ids(tokenizer: Tokenizer, max_length: int | None) -> list[Integers]:
-    """Prose, and tokens drawn from the whole vocabulary, which stand for code, other scripts or proteins."""
+    """The sample texts: prose, and random tokens, which stand for code, other scripts or proteins."""
     texts = [tokenizer.ids_of(encoding) for encoding in tokenizer.split(PROSE.split(". "))]
     generator = np.random.default_rng(0)
     for length in RANDOM_LENGTHS:
@@ -72,7 +72,7 @@ def _sample_ids(tokenizer: Tokenizer, max_length: int | None) -> list[Integers]:
 
 
 def _measuring(kind: type[Encoder | Decoder], arch: Architecture, weights: Weights, sizes: InputSizes) -> TorchGraph:
-    """The model holds one module's weights at a time, and each linear layer notes its inputs in `sizes`."""
+    """A model whose linear layers note their inputs in `sizes`. It holds one module's weights at a time."""
     with torch.device("meta"):
         model: Stack = kind(arch)
     for name, module in model.named_modules():
@@ -98,5 +98,5 @@ def _drop_weights(module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
 
 
 def _note_sizes(sizes: InputSizes, name: str, _module: nn.Module, inputs: tuple[Tensor]) -> None:
-    """Each token counts alike, however large it is, since it gets a scale of its own."""
+    """Record each channel's size. Every token counts alike, however large, since it gets a scale of its own."""
     sizes[name] = nn.functional.normalize(inputs[0], dim=1).square().mean(dim=0).sqrt()

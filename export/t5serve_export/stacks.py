@@ -25,7 +25,7 @@ def write_encoder(manifest: Manifest, weights: Mapping[str, Tensor], calibration
 def write_decoder(
     manifest: Manifest, weights: Mapping[str, Tensor], precision: Precision, calibration: Calibration, folder: Path
 ) -> Manifest:
-    """Replaces any decoder in the folder. Returns the manifest with this one's precision."""
+    """Write the decoder, in place of any that the folder has. Returns the manifest with its precision."""
     assert manifest.decoding
     with step("Writing the decoder"):
         with torch.device("meta"):

@@ -27,8 +27,8 @@ def site_inputs(width, num_edits):
         "edited_rows": np.array([0, 5, 8])[:num_edits],
         "source_rows": np.array([0, 0, 8])[:num_edits],
         "choices": np.array([1, 0, 1])[:num_edits],
-        "factors": floats(2, width),
-        "terms": floats(2, width),
+        "scales": floats(2, width),
+        "shifts": floats(2, width),
     }
 
 

@@ -40,8 +40,8 @@ OPTIONAL_INPUTS = {
     "edited_rows": (INT64, 1),
     "source_rows": (INT64, 1),
     "choices": (INT64, 1),
-    "factors": (FLOAT, 2),
-    "terms": (FLOAT, 2),
+    "scales": (FLOAT, 2),
+    "shifts": (FLOAT, 2),
     "num_live_rows": (INT64, 1),
     "read_columns": (INT64, 1),
     "pad_ranges": (INT64, 2),
@@ -58,7 +58,7 @@ OUTPUT_TYPES = {"best_ids": INT64, "updated": ARITHMETIC}  # all others are floa
 
 
 class GraphBuilder:
-    """Values are known by their names."""
+    """An ONNX graph under construction. Its methods take and return the names of values."""
 
     def __init__(self, cache_width: int) -> None:
         self._cache_width = cache_width
@@ -72,7 +72,7 @@ class GraphBuilder:
         return name
 
     def declare_in_place(self, before: str, after: str, element_type: int, width: int) -> None:
-        """onnxruntime works in place only where it knows that an input and an output have one shape."""
+        """Declare that two values have one shape. Only then does onnxruntime work in place."""
         self._in_place.append((before, after, element_type, width))
 
     def stock(self, op_type: str, *inputs: str, **attributes: Any) -> str:
@@ -90,7 +90,7 @@ class GraphBuilder:
         return self.stock_with_outputs(type(function).__name__, inputs, num_outputs, **attributes)
 
     def build(self, outputs: Mapping[str, str], weights: Sequence[TensorProto], arithmetic: int) -> ModelProto:
-        """`outputs` gives the value that each of the graph's outputs is."""
+        """Make the ONNX model. `outputs` maps each output's name to its value."""
         graph = helper.make_graph(self._nodes, "t5serve", [], [], weights)
         public_names = {value: name for name, value in outputs.items()}
         for node in graph.node:
@@ -121,7 +121,7 @@ class GraphBuilder:
 
 
 def default_of(name: str) -> NDArray[Any]:
-    """An optional input's."""
+    """The empty tensor that an optional input is when it is not given."""
     element_type, rank = OPTIONAL_INPUTS[_kind(name)]
     return np.empty([0] + [1] * (rank - 1), helper.tensor_dtype_to_np_dtype(element_type))
 

@@ -22,7 +22,7 @@ COLUMNS_AT_ONCE = 16 * COLUMN_MULTIPLE  # a whole layer can take gigabytes in fl
 
 
 def hadamard(size: int) -> Tensor:
-    """Sylvester's, of ones and minus ones. Its square is `size` times the identity."""
+    """Sylvester's Hadamard matrix, of ones and minus ones. Its square is `size` times the identity."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -50,7 +50,7 @@ def _relative(sizes: Tensor) -> Tensor:
 
 
 def to_int8_panels(weight: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor]:
-    """From [columns, depth] to the levels, [panels, parts, 64, 16, 4], and the scales, [panels, parts, 1, 16, 1].
+    """Quantize [columns, depth] to levels, [panels, parts, 64, 16, 4], and scales, [panels, parts, 1, 16, 1].
 
     Four neighbouring depths lie side by side, for the instruction that multiplies them at once.
     """

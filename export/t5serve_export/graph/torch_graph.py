@@ -30,7 +30,7 @@ class TorchGraph(Graph):
 
 
 class WithDefaults(dict[str, Tensor]):
-    """As in the graph, an optional input that is not given is empty."""
+    """A graph's inputs, in which an optional one that is not given is empty."""
 
     def __missing__(self, name: str) -> Tensor:
         return torch.from_numpy(default_of(name))

@@ -10,7 +10,7 @@ from t5serve_export.model import packed
 
 
 def trace(model: nn.Module) -> fx.Graph:
-    """No step is computed, so the model may be on the meta device."""
+    """Trace and fuse the model. No step is computed, so it may be on the meta device."""
     graph = fx.Tracer().trace(model)
     for node in graph.nodes:
         if isinstance(_module_of(model, node), nn.Linear):
@@ -25,7 +25,7 @@ def trace(model: nn.Module) -> fx.Graph:
 
 
 def _fold_next_step(model: nn.Module, linear: fx.Node) -> bool:
-    """The step becomes a keyword argument of the linear layer: `activation`, `gate` or `residual`."""
+    """Fuse the next step into a linear layer, as its keyword argument `activation`, `gate` or `residual`."""
     step = linear.next
     if list(linear.users) != [step]:
         return False
@@ -44,7 +44,7 @@ def _fold_next_step(model: nn.Module, linear: fx.Node) -> bool:
 
 
 def _lift_norm(model: nn.Module, site: fx.Node) -> None:
-    """A site would keep a sum and its norm apart. So the norm is made before it, and it renews the edited rows."""
+    """Move a norm in front of a site, so that it fuses with its sum. The site then normalizes edited rows again."""
     linear = site.all_input_nodes[0]
     [edited] = [user for user in site.users if user.args[1] == 0]
     norms = [user for user in edited.users if isinstance(_module_of(model, user), nn.RMSNorm)]
@@ -60,7 +60,7 @@ def _lift_norm(model: nn.Module, site: fx.Node) -> None:
 
 
 def _fold_norm(model: nn.Module, linear: fx.Node) -> None:
-    """A layer that adds to the residual stream also makes the stream's next RMSNorm, and so has two outputs."""
+    """Fuse the residual stream's next RMSNorm into the layer that adds to the stream, as its second output."""
     norms = [user for user in linear.users if isinstance(_module_of(model, user), nn.RMSNorm)]
     if "residual" not in linear.kwargs or not norms:
         return
@@ -75,7 +75,7 @@ def _fold_norm(model: nn.Module, linear: fx.Node) -> None:
 
 
 def _merge_projections(model: nn.Module, attention: fx.Node) -> None:
-    """Where queries, keys and values come straight from their layers, one layer makes all three, side by side."""
+    """Merge the layers that make an attention's queries, keys and values into one."""
     queries, keys, values = projections = attention.all_input_nodes[:3]
     if not isinstance(_module_of(model, keys), nn.Linear):  # the decoder's come from its KV cache
         return

@@ -31,7 +31,7 @@ class Translator:
         self._tensor_names = tensor_names
 
     def translate(self, traced: fx.Graph) -> dict[str, str]:
-        """Returns the value that each of the model's outputs is."""
+        """Add the traced steps to the graph. Returns each output's value, by its name."""
         inputs, *steps, output = traced.nodes
         values: dict[fx.Node, Any] = {}
         for step in steps:
@@ -123,7 +123,7 @@ class Translator:
         return self._graph.input(live_rows_input(layer)) if isinstance(self._model, Encoder) else ABSENT
 
     def _pad_ranges(self, depth: int, width: int) -> str:
-        """Every encoder's graph has this input, but only a layer that is wide enough to gain by it reads it."""
+        """A layer's `pad_ranges`. Every encoder's graph has that input, but only wide layers read it."""
         if not isinstance(self._model, Encoder):
             return ABSENT
         pad_ranges = self._graph.input(pad_basis.PAD_RANGES)

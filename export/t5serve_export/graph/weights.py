@@ -24,7 +24,7 @@ ONNX_TYPES = {
 
 
 def narrow(weight: Tensor, precision: Precision) -> Tensor:
-    """In 16 bits if the precision says so, or if that loses nothing."""
+    """Convert a weight to 16 bits, if the precision says so or if that loses nothing."""
     if precision in HALF_TYPES:
         rounded = weight.to(HALF_TYPES[precision])
         if not all(extreme.isfinite() for extreme in rounded.aminmax()):
@@ -45,7 +45,7 @@ def to_panels(weight: Tensor) -> Tensor:
 
 
 class WeightsFile:
-    """Tensors go straight to the file, and the graph keeps only where they are."""
+    """A file of ONNX external data. Tensors go straight to it, and the graph keeps only their offsets."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file = file

@@ -27,7 +27,7 @@ def write_stack(
     folder: Path,
     files: StackFiles,
 ) -> None:
-    """`model` is on the meta device, and `weights` is its state, which may read a tensor only when it is asked for.
+    """Write the weights and the graphs. `model` is on the meta device, and `weights` is its lazy state dict.
 
     int8 needs `input_sizes`: see calibration.py.
     """
@@ -52,7 +52,7 @@ def write_stack(
 def write_graphs(
     model: Stack, initializers: Sequence[TensorProto], precision: Precision, folder: Path, files: StackFiles
 ) -> None:
-    """`initializers` say where each tensor lies in the file of weights."""
+    """Write the graphs over a finished file of weights, whose tensors are the `initializers`."""
     graph = GraphBuilder(cache_width=model.arch.attention_width)
     outputs = Translator(model, precision, graph, {tensor.name for tensor in initializers}).translate(trace(model))
     (folder / files.graph).write_bytes(graph.build(outputs, initializers, FLOAT).SerializeToString())
@@ -69,7 +69,7 @@ def _write_linear(
     precision: Precision,
     input_sizes: Mapping[str, Tensor],
 ) -> None:
-    """Several layers are stored as one, with their outputs side by side."""
+    """Store one linear layer, or several merged ones with their outputs side by side."""
 
     def joined(kind: str) -> Tensor:
         tensors = [weights[f"{layer}.{kind}"] for layer in layers]

@@ -27,7 +27,7 @@ SAME_IN_EVERY_FORMAT = (bundle.TOKENIZER, bundle.TARGET_TOKENIZER, bundle.BIAS, 
 
 
 def migrate(older: Bundle, folder: Path) -> None:
-    """Fill an empty folder. The manifest keeps the first export's check and its reference vectors."""
+    """Write the older bundle into an empty folder. The manifest keeps the first export's check and vectors."""
     with step("Reading the bundle"):
         older.check_files()
     for name in SAME_IN_EVERY_FORMAT:
@@ -53,7 +53,7 @@ def migrate(older: Bundle, folder: Path) -> None:
 
 
 def _convert_weights(older: Bundle, manifest: Manifest, folder: Path) -> None:
-    """Formats 1 and 2 laid their weights out differently, so those are read back and written as an export's are."""
+    """Read back the weights of format 1 or 2, and write them as an export does."""
     encoder_weights = stored_weights(older, "encoder")
     decoder_weights = stored_weights(older, "decoder") if manifest.decoding else {}
     calibration = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
@@ -63,7 +63,7 @@ def _convert_weights(older: Bundle, manifest: Manifest, folder: Path) -> None:
 
 
 def _keep_weights(older: Bundle, folder: Path) -> None:
-    """Format 3 has today's files of weights. Only its graphs are written again, so nothing is rounded twice."""
+    """Copy the weights of format 3, and write only its graphs again, so that nothing is rounded twice."""
     manifest = older.manifest
     with torch.device("meta"):
         stacks: list[tuple[Stack, StackFiles, Precision]] = [

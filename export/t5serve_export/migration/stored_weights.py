@@ -70,7 +70,7 @@ def _bias_tables(bundle: Bundle, arch: Architecture, stack: StackName) -> Tensor
 
 
 def _format_2(graph: onnx.GraphProto, stored: Tensors) -> Tensors:
-    """Tables, norms and biases are stored as they are. A linear layer's weight is in panels of 16 columns."""
+    """Format 2's tensors. A linear layer's weight is in panels of 16 columns, and the rest are stored as they are."""
     tensors = {name: tensor for name, tensor in stored.items() if name.endswith((".weight", ".bias"))}
     for table in ("embedding.tokens", "embedding.segments", "embedding.positions"):
         if table in stored:
@@ -94,7 +94,7 @@ def _from_panels(panels: LazyTensor, scales: LazyTensor | None, width: int, dept
 
 
 def _format_1(graph: onnx.GraphProto, stored: Tensors, arch: Architecture, stack: StackName) -> Tensors:
-    """The graph was optimized: equal vectors share one name, and a bias of zeros is gone.
+    """Format 1's tensors. Its graph was optimized: equal vectors share one name, and a bias of zeros is gone.
 
     So only matrices are found by name, and each vector by the node that reads it.
     """

@@ -22,7 +22,7 @@ def make_activation(name: Activation) -> nn.Module:
 
 
 class Embedding(nn.Module):
-    """The classic Transformer adds a vector for each position. T5 adds nothing: position is its bias's job."""
+    """The token embeddings. The classic Transformer adds a vector for each position, while T5 relies on its bias."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """Plain in T5 1.0. From 1.1 on it is gated: a second projection multiplies the activated one."""
+    """The feed-forward block. From T5 1.1 on it is gated: a second projection multiplies the activated one."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ class EncoderLayer(nn.Module):
         self.around_feed_forward = Residual(arch)
 
     def forward(self, x: Tensor, attention_inputs: AttentionInputs, taps: Taps, read_rows: Tensor | None) -> Tensor:
-        """The last layer is given the rows that will be read. Beyond its keys and values, no other row matters."""
+        """Run one layer. The last is given `read_rows`, and drops all other rows after its attention."""
         x = taps.site(f"hidden_states.{self.index}", x)
         normed = self.around_attention.read(x)
         queries = self.attention.query(normed)

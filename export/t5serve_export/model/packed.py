@@ -67,19 +67,19 @@ def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
 
 
 class Edits(NamedTuple):
-    """What a batch writes to one site. A factor of 0 sets a value, and a factor of 1 adds to it."""
+    """What a batch writes to one site: row * scale + shift. A scale of 0 sets a value, and a scale of 1 adds to it."""
 
     edited_rows: Tensor  # [edits]
     source_rows: Tensor  # [edits]: the same rows, but for a text that joins the batch here, as a copy of another
     choices: Tensor  # [edits], rows of the next two: one steering vector serves any number of tokens
-    factors: Tensor  # [any number, width]
-    terms: Tensor  # [any number, width]
+    scales: Tensor  # [any number, width]
+    shifts: Tensor  # [any number, width]
 
 
 @fx.wrap
 def edit_and_take_rows(tensor: Tensor, edits: Edits, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The tensor, edited in place, and the given rows of it."""
-    edited = tensor[edits.source_rows] * edits.factors[edits.choices] + edits.terms[edits.choices]
+    edited = tensor[edits.source_rows] * edits.scales[edits.choices] + edits.shifts[edits.choices]
     tensor[edits.edited_rows] = edited
     return tensor, tensor[rows]
 
@@ -93,7 +93,7 @@ def write_rows(cache: Tensor, rows: Tensor, first: Tensor, second: Tensor) -> Te
 
 @fx.wrap
 def average_rows(tensor: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """rows: [means, longest]. weights: [means, 1, longest]. Returns [means, 1, width]."""
+    """Weighted means of rows. rows: [means, longest]. weights: [means, 1, longest]. Returns [means, 1, width]."""
     return weights @ tensor[rows]
 
 

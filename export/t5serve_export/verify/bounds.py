@@ -23,7 +23,7 @@ MAX_LOGIT_ERROR = 0.1  # as a share of the largest logit, or of 1
 
 @dataclass(frozen=True)
 class TokenErrors:
-    """One number for each token of the texts."""
+    """A bundle's errors, with one number for each token of the texts."""
 
     largest: Floats
     distance: Floats
@@ -33,7 +33,7 @@ class TokenErrors:
 
 
 def cosines(ours: Floats, theirs: Floats) -> NDArray[np.float64]:
-    """One for each row."""
+    """The cosine of each pair of rows."""
     a, b = ours.astype(np.float64), theirs.astype(np.float64)
     return np.asarray(np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b)))
 
@@ -59,7 +59,7 @@ def joined(by_text: list[TokenErrors]) -> TokenErrors:
 
 
 def check_exact(errors: TokenErrors, largest_value: float) -> None:
-    """float32's rounding error grows with the values, and some checkpoints' encodings are far above 1."""
+    """Hold fp32 to its tolerance. That grows with the values, since some checkpoints' encodings are far above 1."""
     encoding_error = errors.largest.max()
     attention_error = errors.largest_attention.max()
     if not (encoding_error <= TOLERANCE * max(1.0, largest_value) and attention_error <= TOLERANCE):

@@ -90,7 +90,7 @@ def _compare(engine: Engine, prompt: str, batch: Batch, *, padded: bool = False)
 
 
 def _make_probe(session: Session, precision: Precision, batch: Batch) -> Probe:
-    """Two short texts of different lengths, so that the server's check goes through the padding mask."""
+    """The reference vectors of two short texts. Their lengths differ, so a server's check goes through the mask."""
     input_ids = []
     means = []
     for index in (1, 2):

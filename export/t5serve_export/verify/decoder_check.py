@@ -14,11 +14,11 @@ MAX_MEAN_ERROR = 0.1  # for the other precisions, in nats
 
 
 class DecoderTooRough(Exception):
-    """In a reduced precision. One rounding that changes a predicted token changes all that follow."""
+    """The decoder fails its check in a reduced precision, where one changed token changes all that follow."""
 
 
 def verify_decoder(bundle: Bundle, decoder: DecoderGraph, expected: Scored) -> float:
-    """Given transformers' encoding, so that the error is the decoder's own in every precision of the encoder."""
+    """Check the decoder on transformers' encoding, so that the error is the decoder's own."""
     assert bundle.manifest.decoding
     _check_target_ids(bundle, expected.target_ids)
     ids = np.array(expected.target_ids)

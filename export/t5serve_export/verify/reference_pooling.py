@@ -9,12 +9,12 @@ from t5serve_export.checkpoint.sentence_modules import SentenceFiles
 
 
 def pool_by_mean(encodings: Tensor, mask: Tensor) -> Tensor:
-    """For a checkpoint with no such modules. `encodings` is [texts, n, d_model], and `mask` [texts, n]."""
+    """Pool a checkpoint that has no modules. `encodings` is [texts, n, d_model], and `mask` [texts, n]."""
     return (encodings * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
 
 def pool_by_modules(sentence: SentenceFiles, encodings: Tensor, mask: Tensor, prompt_length: int) -> Tensor:
-    """SentenceTransformer itself would load the whole encoder, so only the modules after it are loaded."""
+    """Pool with sentence-transformers' modules. SentenceTransformer itself would also load the whole encoder."""
     from sentence_transformers.sentence_transformer import modules  # it takes seconds, and few checkpoints need it
 
     pooling = modules.Pooling.load(str(sentence.pooling_folder))
@@ -33,7 +33,7 @@ def pool_by_modules(sentence: SentenceFiles, encodings: Tensor, mask: Tensor, pr
 
 
 def count_prompt_tokens(tokenizer: Any, prompt: str) -> int:
-    """sentence-transformers counts a start token, but not an end token."""
+    """A prompt's length as sentence-transformers counts it: with a start token, but without an end token."""
     ids = tokenizer(prompt).input_ids
     if ids[-1] in tokenizer.all_special_ids:
         return len(ids) - 1

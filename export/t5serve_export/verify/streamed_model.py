@@ -54,7 +54,7 @@ def _report_layer(number: int, num_layers: int, *_: object) -> None:
 
 @contextmanager
 def _parameters_without_data() -> Iterator[None]:
-    """Unlike `torch.device("meta")`, this leaves the buffers that a model computes for itself."""
+    """Put new parameters on the meta device. Unlike `torch.device("meta")`, this leaves the buffers alone."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
@@ -83,7 +83,7 @@ def _drop_parameter(name: str, module: nn.Module, _inputs: object, output: Tenso
 
 
 def _placeholder(shape: torch.Size) -> Tensor:
-    """It takes no memory, but has the shape, type and device that transformers' code looks at."""
+    """A tensor that takes no memory, but has the shape, type and device that transformers' code looks at."""
     return torch.zeros(()).expand(shape)
 
 

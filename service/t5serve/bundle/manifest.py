@@ -65,7 +65,7 @@ class Architecture(Frozen):
 
     @property
     def max_length(self) -> int | None:
-        """Only a table of absolute positions sets a limit."""
+        """The most tokens in a text. Only a table of absolute positions sets a limit."""
         if not self.num_positions:
             return None
         if self.pad_position is None:
@@ -166,7 +166,7 @@ class Manifest(Frozen):
 
     @property
     def has_rescaled_ffn(self) -> bool:
-        """Format 1's int8 rescaled each channel inside the feed-forward blocks, and a migration cannot undo that."""
+        """Whether format 1's int8 rescaled the feed-forward channels, which a migration cannot undo."""
         arch = self.architecture
         is_from_format_1 = self.verification is not None and self.verification.max_embedding_error is None
         could_be_rescaled = arch.pre_norm and (arch.gated or arch.activation == "relu")

@@ -62,7 +62,7 @@ class Cases:
         return _encode(session, [self.text(length) for length in (40, 3, 64, 17, 17)])
 
     def _padding(self, session: Session) -> list[Floats]:
-        """One batch has pads on the right. In another, the masks also hide a first token and one inside the text."""
+        """Two masked batches: one with pads on the right, and one that also hides tokens before and inside."""
         texts = []
         for length in (5, 16, 29):
             text = self.text(length)
@@ -72,7 +72,7 @@ class Cases:
         return _encode(session, texts) + _encode(session, with_holes)
 
     def _internals(self, session: Session) -> list[Floats]:
-        """Attention weights are made on the host, from the queries and keys."""
+        """Every kind of tap. Attention weights are made from them on the host, so they need no case."""
         taps = ["encoding"]
         for layer in {0, self._arch.num_layers - 1}:
             taps += [f"{kind}.{layer}" for kind in ENCODER_TAPS]
@@ -116,13 +116,13 @@ class Cases:
         return tensors
 
     def _mono_t5(self, session: Session) -> list[Floats]:
-        """Each document takes one step of the decoder, which scores two labels."""
+        """monoT5's reranking: each document takes one step of the decoder, which scores two labels."""
         assert self._manifest.decoding is not None
         documents = [self.text(length) for length in DOCUMENT_LENGTHS]
         return session.score_first_tokens(documents, self._manifest.decoding.start_id, self._target_ids[:2])
 
     def _cross_encoder(self, session: Session) -> list[Floats]:
-        """A document follows its query, in the last segment."""
+        """A cross-encoder's pairs: a document follows its query, in the last segment."""
         last_segment = max(0, self._arch.num_segments - 1)
         pairs = []
         for length in DOCUMENT_LENGTHS:

@@ -63,7 +63,7 @@ def _other_arithmetic(session: Session, options: DeviceOptions) -> DeviceOptions
 
 
 def _error_at_once(cases: Cases, session: Session, alone: dict[str, list[Floats]]) -> float:
-    """Two threads repeat each of the short cases, so that their runs and their KV caches meet on the device."""
+    """The largest error when two threads repeat each short case, so that their runs meet on the device."""
     names = 2 * [name for name in cases.by_name if name != "lengths"]
     deadline = time.perf_counter() + TIMED_SECONDS
 

@@ -46,7 +46,7 @@ class Cpu(Device):
 
 
 def native_tuning(threads: int, max_batch_tokens: int | None) -> Tuning:
-    """Threads that share a batch wait for each other after every operator, so several batches at once are faster.
+    """The batches' size and number. Several at once are faster, since one batch's threads wait after every operator.
 
     With two or more, one also runs while the next is prepared.
     """

@@ -28,30 +28,30 @@ class Edit:
         return self.positions is None and len(self.values) == 1
 
 
-class Change(NamedTuple):
-    """What all edits of one site do to one text: a token's row becomes row * factors + terms."""
+class AffineEdit(NamedTuple):
+    """What all edits of one site do to one text: a token's row becomes row * scale + shift."""
 
     positions: Integers
-    factors: Floats  # [positions or 1, width]
-    terms: Floats
+    scales: Floats  # [positions or 1, width]
+    shifts: Floats
 
 
-def combine(edits: Sequence[Edit], length: int) -> Change:
-    """The edits are of one site, and apply in order."""
+def combine(edits: Sequence[Edit], length: int) -> AffineEdit:
+    """Combine one site's edits, in order, into a scale and a shift for each value."""
     is_edited = np.zeros(length, bool)
     for edit in edits:
         is_edited[slice(None) if edit.positions is None else edit.positions] = True
     positions = np.flatnonzero(is_edited)
     shape = (1 if all(edit.is_uniform for edit in edits) else len(positions), edits[0].width)
-    change = Change(positions, np.ones(shape, np.float32), np.zeros(shape, np.float32))
+    affine = AffineEdit(positions, np.ones(shape, np.float32), np.zeros(shape, np.float32))
     for edit in edits:
         rows = slice(None) if edit.positions is None else np.searchsorted(positions, edit.positions % length)
         if edit.adds:
-            change.terms[rows, edit.columns] += edit.values
+            affine.shifts[rows, edit.columns] += edit.values
         else:
-            change.factors[rows, edit.columns] = 0
-            change.terms[rows, edit.columns] = edit.values
-    return change
+            affine.scales[rows, edit.columns] = 0
+            affine.shifts[rows, edit.columns] = edit.values
+    return affine
 
 
 class SiteWrites:
@@ -59,21 +59,21 @@ class SiteWrites:
 
     def __init__(self, width: int) -> None:
         # Choice 0 leaves a row as it is.
-        self._factors = [np.ones((1, width), np.float32)]
-        self._terms = [np.zeros((1, width), np.float32)]
+        self._scales = [np.ones((1, width), np.float32)]
+        self._shifts = [np.zeros((1, width), np.float32)]
         self._num_choices = 1
         self._edited_rows: list[Integers] = []
         self._source_rows: list[Integers] = []
         self._choices: list[Integers] = []
 
-    def add(self, rows: Integers, change: Change | None, copied_rows: Integers | None = None) -> None:
-        """`rows` are one text's. With `copied_rows`, all of them are first taken from those."""
+    def add(self, rows: Integers, affine: AffineEdit | None, copied_rows: Integers | None = None) -> None:
+        """Add one text's `rows`. With `copied_rows`, they are first copied from those."""
         choices = np.zeros(len(rows), np.int64)
-        if change is not None:
-            choices[change.positions] = self._num_choices + np.arange(len(change.factors))
-            self._factors.append(change.factors)
-            self._terms.append(change.terms)
-            self._num_choices += len(change.factors)
+        if affine is not None:
+            choices[affine.positions] = self._num_choices + np.arange(len(affine.scales))
+            self._scales.append(affine.scales)
+            self._shifts.append(affine.shifts)
+            self._num_choices += len(affine.scales)
         if copied_rows is None:
             rows = copied_rows = rows[choices > 0]
             choices = choices[choices > 0]
@@ -86,8 +86,8 @@ class SiteWrites:
             edit_input(site, "edited_rows"): np.concatenate(self._edited_rows),
             edit_input(site, "source_rows"): np.concatenate(self._source_rows),
             edit_input(site, "choices"): np.concatenate(self._choices),
-            edit_input(site, "factors"): np.concatenate(self._factors),
-            edit_input(site, "terms"): np.concatenate(self._terms),
+            edit_input(site, "scales"): np.concatenate(self._scales),
+            edit_input(site, "shifts"): np.concatenate(self._shifts),
         }
 
 
@@ -97,7 +97,7 @@ class BatchWrites:
         self._by_site: dict[str, SiteWrites] = {}
 
     def add(self, rows: Integers, edits: Sequence[Edit], copies: dict[str, Integers]) -> None:
-        """One text. `copies` has the site at which it joins the batch, if any, with the rows that it starts from."""
+        """Add one text. `copies` has the site at which it joins the batch, if any, with the rows to copy there."""
         edits_by_site: dict[str, list[Edit]] = defaultdict(list)
         for edit in edits:
             edits_by_site[edit.site].append(edit)

@@ -34,7 +34,7 @@ class EncoderInput:
 
 
 @dataclass(frozen=True)
-class Start:
+class EntryPoint:
     """Where a text joins its batch."""
 
     layer: int = 0
@@ -79,7 +79,7 @@ class EncoderGraph:
 
         bias = self._bias
         if texts[0].bias_override is not None:
-            bias = AttentionBias.stated(texts[0].bias_override, self._arch)
+            bias = AttentionBias.from_override(texts[0].bias_override, self._arch)
         if texts[0].bias_scale is not None:
             bias = bias.scaled(texts[0].bias_scale)
         inputs |= attention_inputs(attending, bias, self._tiling)
@@ -108,16 +108,16 @@ class EncoderGraph:
     def _lay_out_edits(self, texts: Sequence[EncoderInput]) -> tuple[list[int], Arrays]:
         """The order in which to pack the texts, and the inputs that edit them."""
         # Only the native kernels can skip rows. They skip the last ones, so the texts go in the order of joining.
-        starts = [Start()] * len(texts) if self._tiling else _share_layers(texts, self._arch.num_layers)
-        order = sorted(range(len(texts)), key=lambda index: starts[index].layer)
+        entry_points = [EntryPoint()] * len(texts) if self._tiling else _share_layers(texts, self._arch.num_layers)
+        order = sorted(range(len(texts)), key=lambda index: entry_points[index].layer)
         rows = dict(zip(order, row_ranges([len(texts[index].ids) for index in order]), strict=True))
 
         writes = BatchWrites(self._arch.d_model)
         num_live_rows = np.zeros((self._arch.num_layers, 1), np.int64)
-        for index, (text, start) in enumerate(zip(texts, starts, strict=True)):
-            copies = {} if start.leader is None else {f"hidden_states.{start.layer}": rows[start.leader]}
+        for index, (text, entry) in enumerate(zip(texts, entry_points, strict=True)):
+            copies = {} if entry.leader is None else {f"hidden_states.{entry.layer}": rows[entry.leader]}
             writes.add(rows[index], text.edits, copies)
-            num_live_rows[start.layer :] += len(text.ids)
+            num_live_rows[entry.layer :] += len(text.ids)
         return order, writes.inputs() | {live_rows_input(layer): count for layer, count in enumerate(num_live_rows)}
 
     def _token_inputs(self, texts: Sequence[EncoderInput]) -> Arrays:
@@ -129,8 +129,8 @@ class EncoderGraph:
         return inputs
 
 
-def _share_layers(texts: Sequence[EncoderInput], num_layers: int) -> list[Start]:
-    """Copies of one text are alike up to their first edits, so one of them runs those layers for all.
+def _share_layers(texts: Sequence[EncoderInput], num_layers: int) -> list[EntryPoint]:
+    """Choose each text's entry point. Copies are alike up to their first edits, so one runs those layers for all.
 
     That halves the work of a sweep that patches each layer in turn.
     """
@@ -144,13 +144,13 @@ def _share_layers(texts: Sequence[EncoderInput], num_layers: int) -> list[Start]
         key = tuple(None if array is None else array.tobytes() for array in arrays)
         copies.setdefault(key, []).append(index)
 
-    starts = [Start()] * len(texts)
+    entry_points = [EntryPoint()] * len(texts)
     for indices in copies.values():
         leader = max(indices, key=own_layers.__getitem__)
         for index in indices:
             if index != leader and own_layers[index] > 0:
-                starts[index] = Start(own_layers[index], leader)
-    return starts
+                entry_points[index] = EntryPoint(own_layers[index], leader)
+    return entry_points
 
 
 def _segments(text: EncoderInput) -> Integers:

@@ -42,8 +42,8 @@ class AttentionBias:
         return cls(np.zeros((arch.num_layers, arch.num_heads, 1), np.float32), np.zeros(3, np.int64))
 
     @classmethod
-    def stated(cls, values: Floats, arch: Architecture) -> "AttentionBias":
-        """values: [layers or 1, heads, relative positions]. Each position is a bucket of its own."""
+    def from_override(cls, values: Floats, arch: Architecture) -> "AttentionBias":
+        """The bias of a `bias_override`, [layers or 1, heads, relative positions], with a bucket for each position."""
         tables = np.broadcast_to(values, (arch.num_layers, *values.shape[1:]))
         return cls(np.ascontiguousarray(tables), np.arange(values.shape[2]))
 
@@ -51,7 +51,7 @@ class AttentionBias:
         return AttentionBias(self.tables * factors[:, :, None], self.lookup)
 
     def causal(self) -> "AttentionBias":
-        """A bias of -inf hides a key. So the causal mask is one more bucket, which all later keys fall into."""
+        """This bias with a causal mask: one more bucket, of -inf, which all later keys fall into."""
         hidden_bucket = self.tables.shape[2]
         tables = np.pad(self.tables, [(0, 0), (0, 0), (0, 1)], constant_values=-np.inf)
         is_later = np.arange(len(self.lookup)) > len(self.lookup) // 2
@@ -111,7 +111,7 @@ def attention_inputs(texts: Sequence[Attending], bias: AttentionBias, tiling: Ti
 
 
 def pad_rows(lists: Sequence[Integers], multiple: int = 1) -> Integers:
-    """[lists, longest]. A slot past a list's end repeats its first row, so that no text ever reads another's."""
+    """Pad lists of rows to [lists, longest], each with its own first row, so that no text reads another's."""
     if len(lists) == multiple == 1:
         return lists[0][None]
     padded = np.empty((len(lists), round_up(max(map(len, lists)), multiple)), np.int64)

@@ -27,7 +27,7 @@ def tap_input(tap: str) -> str:
 
 
 def edit_input(site: str, field: str) -> str:
-    """`Edits`, in the exporter's model/packed.py, has the fields."""
+    """The graph's input for one field of a site's `Edits`, which the exporter's model/packed.py defines."""
     return f"{site}.{field}"
 
 

@@ -9,8 +9,8 @@ Bodies ignore them.
 """
 
 from t5serve_export.graph.functions.attention import RelativeAttention
-from t5serve_export.graph.functions.defining import DOMAIN, FLOAT, OPSETS, overload
 from t5serve_export.graph.functions.linear import Linear
+from t5serve_export.graph.functions.parser import DOMAIN, FLOAT, OPSETS, overload
 from t5serve_export.graph.functions.taps import Site, TakeThirds
 
 __all__ = ["DOMAIN", "FLOAT", "OPSETS", "Function", "Linear", "RelativeAttention", "Site", "TakeThirds", "overload"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from onnx import FunctionProto
 
-from t5serve_export.graph.functions.defining import parse
+from t5serve_export.graph.functions.parser import parse
 
 # Read as three times as many rows, with no copy, token t has its query in row 3t, and its key and value in the next.
 UNMERGE = """
@@ -116,7 +116,7 @@ def _bias_by_relative_position(name: str, layer: str, arithmetic: int) -> str:
 
 
 def _bias_of_tile(name: str, query_positions: str) -> str:
-    """[texts or 1, heads, queries, keys]"""
+    """The steps that gather one tile's bias: [texts or 1, heads, queries, keys]."""
     return f"""
         {name}_relative_positions = Sub (key_positions, {query_positions})
         {name}_by_head = Gather <axis = 1> ({name}_by_relative_position, {name}_relative_positions)

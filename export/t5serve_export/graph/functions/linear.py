@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from onnx import FunctionProto, TensorProto
 
 from t5serve.bundle.manifest import Activation
-from t5serve_export.graph.functions.defining import FLOAT, parse
 from t5serve_export.graph.functions.linear_int8 import ROUND_TO_INT8, UNPACK_INT8_PANELS
+from t5serve_export.graph.functions.parser import FLOAT, parse
 
 # T5's residual stream passes 200,000, and fp16 ends at 65,504. So in fp16 the gate and the updates to the stream
 # are computed at a fraction of their true scale, which is restored in float32. A power of two rounds nothing.
@@ -86,7 +86,7 @@ class Linear:
         return [*steps, f"sum = Add ({update}, residual)"]
 
     def _unpack_weight(self, arithmetic: int) -> list[str]:
-        """From panels to a matrix.
+        """The steps that turn the stored panels into a matrix.
 
         These steps read only constants, so onnxruntime runs them once, at load. It holds all their results in the
         host's memory until it is done, so each step costs one more copy of the model.

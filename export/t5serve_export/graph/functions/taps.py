@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from onnx import FunctionProto, TensorProto
 
-from t5serve_export.graph.functions.defining import FLOAT, parse
 from t5serve_export.graph.functions.linear import HEADROOM
+from t5serve_export.graph.functions.parser import FLOAT, parse
 
 
 @dataclass(frozen=True)
@@ -24,22 +24,22 @@ class Site:
         steps = [
             "stored_sources = Gather (tensor, source_rows)",
             f"sources = Cast <to = {FLOAT}> (stored_sources)",
-            "own_factors = Gather (factors, choices)",
-            "own_terms = Gather (terms, choices)",
-            "kept = Mul (sources, own_factors)",
+            "own_scales = Gather (scales, choices)",
+            "own_shifts = Gather (shifts, choices)",
+            "kept = Mul (sources, own_scales)",
         ]
-        terms, tapped = "own_terms", "wide"
+        shifts, tapped = "own_shifts", "wide"
         is_shrunk = self.shrunk and arithmetic == TensorProto.FLOAT16
         if is_shrunk:
             steps.append(f"headroom = Constant <value_float = {float(HEADROOM)}> ()")
-            steps.append("shrunk_terms = Div (own_terms, headroom)")
-            terms, tapped = "shrunk_terms", "restored"
+            steps.append("shrunk_shifts = Div (own_shifts, headroom)")
+            shifts, tapped = "shrunk_shifts", "restored"
         steps += [
-            f"results = Add (kept, {terms})",
+            f"results = Add (kept, {shifts})",
             f"stored_results = Cast <to = {arithmetic if self.narrow else FLOAT}> (results)",
             "column_axis = Constant <value_ints = [1]> ()",
-            "places = Unsqueeze (edited_rows, column_axis)",
-            "edited = ScatterND (tensor, places, stored_results)",
+            "indices = Unsqueeze (edited_rows, column_axis)",
+            "edited = ScatterND (tensor, indices, stored_results)",
             "taken = Gather (edited, rows)",
             f"wide = Cast <to = {FLOAT}> (taken)",
         ]
@@ -48,10 +48,10 @@ class Site:
         outputs = f"edited, {tapped}"
         if self.norm:
             steps.append("normed_results = RMSNormalization <epsilon: float = @epsilon> (results, norm_weight)")
-            steps.append("renewed = ScatterND (normed, places, normed_results)")
+            steps.append("renewed = ScatterND (normed, indices, normed_results)")
             outputs += ", renewed"
         signature = f"""<epsilon> (
-            tensor, rows, normed, norm_weight, edited_rows, source_rows, choices, factors, terms
+            tensor, rows, normed, norm_weight, edited_rows, source_rows, choices, scales, shifts
         ) => ({outputs})"""
         return parse(self, signature, "\n".join(steps))
 

@@ -48,8 +48,8 @@ class TappedAttention:
 
 @dataclass(frozen=True)
 class Block:
-    heads: slice  # places among the distinct heads
-    rows: slice  # places among the query positions
+    heads: slice  # slots among the distinct heads
+    rows: slice  # slots among the query positions
     scores: Floats  # [heads, rows, keys], less each row's highest, so that exp cannot overflow
 
 
@@ -61,24 +61,24 @@ class Axis:
 
     def __init__(self, indices: list[int]) -> None:
         self.indices = indices
-        self.first_places: dict[int, int] = {}  # by index
-        for place, index in enumerate(indices):
-            self.first_places.setdefault(index, place)
-        self.distinct = np.array(list(self.first_places))
-        self.places = np.array(list(self.first_places.values()))
+        self.first_slots: dict[int, int] = {}  # by index
+        for slot, index in enumerate(indices):
+            self.first_slots.setdefault(index, slot)
+        self.distinct = np.array(list(self.first_slots))
+        self.slots = np.array(list(self.first_slots.values()))
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def copy_repeats(self, tensor: Tensor) -> None:
-        """Along the tensor's first dimension."""
-        for place, index in enumerate(self.indices):
-            if place != self.first_places[index]:
-                tensor[place] = tensor[self.first_places[index]]
+        """Fill the slots of repeated indices, along the tensor's first dimension."""
+        for slot, index in enumerate(self.indices):
+            if slot != self.first_slots[index]:
+                tensor[slot] = tensor[self.first_slots[index]]
 
 
 def refuse_idle_selection(request: SharedOptions, params: Sequence[str] = ("layers", "heads")) -> None:
-    """For a request with no output that these select from."""
+    """Refuse `layers` or `heads` in a request that has no output to select from."""
     for param in params:
         if getattr(request, param) is not None:
             cause = f"{param} selects from outputs such as the attentions, and none of them is asked for."
@@ -94,7 +94,7 @@ class HeadSelection:
     ) -> None:
         self._arch = arch
         self.learned_bias = learned
-        self.bias = learned if override is None else BiasTables.stated(override)
+        self.bias = learned if override is None else BiasTables.from_override(override)
         if request.output_position_bias and self.bias is None:
             raise no_bias_error(arch, "output_position_bias")
         self.layers = Axis(select(request.layers, arch.num_layers, "layers"))
@@ -106,11 +106,11 @@ class HeadSelection:
         self.num_distinct = len(self.layers.distinct) * len(self.heads.distinct)
 
     def taps(self, kinds: Sequence[str]) -> list[str]:
-        return [f"{kind}.{layer}" for kind in kinds for layer in self.layers.first_places]
+        return [f"{kind}.{layer}" for kind in kinds for layer in self.layers.first_slots]
 
     def write_attentions(self, tensors: Tensors, name: str, attention: TappedAttention, positions: Integers) -> None:
-        """[layers, heads, positions, keys]"""
-        for layer, place in self.layers.first_places.items():
+        """Write the attention weights: [layers, heads, positions, keys]."""
+        for layer, slot in self.layers.first_slots.items():
             for block in self.blocks(attention, layer, positions):
                 weights = np.exp(block.scores, out=block.scores)
                 factors = 1 / weights.sum(axis=-1, keepdims=True)  # the rest of the softmax
@@ -118,32 +118,32 @@ class HeadSelection:
                     factors *= attention.head_mask[layer, self.heads.distinct[block.heads], None, None]
                 weights *= factors
                 keys = slice(weights.shape[-1])
-                tensors.write(name, weights, at=(place, self.heads.places[block.heads], block.rows, keys))
+                tensors.write(name, weights, at=(slot, self.heads.slots[block.heads], block.rows, keys))
         self.copy_repeats(tensors.arrays[name], self.layers)
 
     def write_position_bias(self, tensors: Tensors, length: int, positions: Integers) -> None:
-        """[tables, heads, positions, keys], not scaled."""
+        """Write the bias, not scaled: [tables, heads, positions, keys]."""
         assert self.bias is not None
         buckets = self.bias.buckets(diagonals(length, length))
-        for layer, place in self._tables.first_places.items():
+        for layer, slot in self._tables.first_slots.items():
             table = self.bias.table_of(layer)[self.heads.distinct]
             for heads, rows in product(*self._block_ranges(len(positions), length)):
                 values = spread(table[heads].take(buckets, axis=1), length)[:, positions[rows]]
-                tensors.write("position_bias", values, at=(place, self.heads.places[heads], rows))
+                tensors.write("position_bias", values, at=(slot, self.heads.slots[heads], rows))
         self.copy_repeats(tensors.arrays["position_bias"], self._tables)
 
     def write_by_head(self, tensors: Tensors, kind: str, activations: Activations) -> None:
-        """The queries, keys, values or heads' outputs: [layers, heads, n, d_kv]"""
-        for layer, place in self.layers.first_places.items():
+        """Write the queries, keys, values or heads' outputs: [layers, heads, n, d_kv]."""
+        for layer, slot in self.layers.first_slots.items():
             by_head = self._by_head(activations[f"{kind}.{layer}"])
             for heads, rows in product(*self._block_ranges(by_head.shape[1], self._arch.d_kv)):
                 values = by_head[self.heads.distinct[heads], rows]
-                tensors.write(kind, values, at=(place, self.heads.places[heads], rows))
+                tensors.write(kind, values, at=(slot, self.heads.slots[heads], rows))
         self.copy_repeats(tensors.arrays[kind], self.layers)
 
     def copy_repeats(self, tensor: Tensor, layers: Axis) -> None:
-        for place in layers.places:
-            self.heads.copy_repeats(tensor[place])
+        for slot in layers.slots:
+            self.heads.copy_repeats(tensor[slot])
         layers.copy_repeats(tensor)
 
     def blocks(self, attention: TappedAttention, layer: int, positions: Integers) -> Iterator[Block]:
@@ -169,7 +169,7 @@ class HeadSelection:
                 yield Block(heads, rows, scores)
 
     def _scaled_bias(self, attention: TappedAttention, layer: int, num_queries: int, num_keys: int) -> Floats | None:
-        """[all heads, queries, keys], as a view."""
+        """One layer's bias times `bias_scale`, as a view: [all heads, queries, keys]."""
         if self.bias is None or attention.cross:
             return None
         table = self.bias.table_of(layer)

@@ -41,8 +41,8 @@ class BiasTables:
     lookup: NDArray[np.int32]  # the bucket of each relative position from -max_distance to max_distance
 
     @classmethod
-    def stated(cls, values: Floats) -> Self:
-        """values: [tables, heads, relative positions]. Each position is a bucket of its own."""
+    def from_override(cls, values: Floats) -> Self:
+        """The bias of a `bias_override`, [tables, heads, relative positions], with a bucket for each position."""
         return cls(values.swapaxes(1, 2), np.arange(values.shape[2], dtype=np.int32))
 
     @property
@@ -58,7 +58,7 @@ class BiasTables:
         return int(np.maximum(-relative_positions, relative_positions + 1).max(initial=0))
 
     def table_of(self, layer: int) -> Floats:
-        """[heads, buckets]"""
+        """One layer's table: [heads, buckets]."""
         return np.asarray(self.tables[min(layer, len(self.tables) - 1)].T)
 
     def buckets(self, relative_positions: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -77,7 +77,7 @@ class BiasTables:
 
 
 def load_bias_tables(bundle: Bundle) -> dict[str, BiasTables]:
-    """By stack. A checkpoint that holds only an encoder has no "decoder", and a classic one has neither."""
+    """Each stack's bias. A checkpoint that holds only an encoder has no "decoder", and a classic one has neither."""
     tensors = safetensors.numpy.load(bundle.read(BIAS))
     by_stack = {}
     for stack in ("encoder", "decoder"):

@@ -30,7 +30,7 @@ class InputText:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:
-    """One output of one text."""
+    """How one output of one text is made."""
 
     shapes: Shapes  # of the fields that it adds to the result
     make: Callable[[Activations, Tensors], None]
@@ -54,7 +54,7 @@ class EncodePlan:
         self.bias_override = read_bias_override(request.bias_override, model) if request.bias_override else None
         self.bias = model.bias_tables.get("encoder")
         if self.bias_override is not None:
-            self.bias = BiasTables.stated(self.bias_override)
+            self.bias = BiasTables.from_override(self.bias_override)
 
     @cached_property
     def selection(self) -> HeadSelection:
@@ -71,7 +71,7 @@ class EncodePlan:
 
     @cached_property
     def num_unpooled_tokens(self) -> int:
-        """Some checkpoints leave their prompt out of the pooling."""
+        """The prompt's tokens, if the checkpoint leaves its prompt out of the pooling."""
         if self.pooling == "model" and not self.model.pooler.sentence.pool_prompt:
             return self.model.tokenizer.prompt_length(self.prompt)
         return 0

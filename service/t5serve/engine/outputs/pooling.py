@@ -12,7 +12,7 @@ from t5serve.runtime.arrays import Floats, Integers, Rows
 
 
 def sigmoid(x: Floats) -> Floats:
-    """Written so that it neither overflows nor loses the digits of a small result."""
+    """A sigmoid that neither overflows nor loses the digits of a small result."""
     return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
@@ -54,7 +54,7 @@ class Pooler:
         return self._model_width if pooling == "model" else self._d_model
 
     def pooled_width(self, pooling: Pooling) -> int:
-        """Before the checkpoint's modules."""
+        """The width of a pooled vector before the checkpoint's modules."""
         return len(self._modes(pooling)) * self._d_model
 
     def as_mean(self, pooling: Pooling, rows: Integers) -> Integers | None:

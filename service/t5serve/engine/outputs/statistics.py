@@ -11,7 +11,7 @@ from t5serve.runtime.arrays import Floats, Integers
 def write_head_statistics(
     tensors: Tensors, selection: HeadSelection, attention: TappedAttention, query_positions: Integers
 ) -> None:
-    """Distance and bucket depend only on a key's relative position, so both follow from the weight on each diagonal."""
+    """Write each head's entropy, distance and buckets. The last two follow from the weight on each diagonal."""
     num_rows = int(query_positions[-1]) + 1
     shares = np.zeros(num_rows, np.float32)  # each row's share in the mean
     shares[query_positions] = 1 / len(query_positions)
@@ -23,7 +23,7 @@ def write_head_statistics(
         by_statistic["head_buckets"] = np.eye(num_buckets, dtype=np.int32)[learned.buckets(relative_positions)]
 
     num_heads = len(selection.heads.distinct)
-    for layer, place in selection.layers.first_places.items():
+    for layer, slot in selection.layers.first_slots.items():
         entropy = np.zeros(num_heads)
         by_diagonal = np.zeros((num_heads, len(relative_positions)))
         for block in selection.blocks(attention, layer, np.arange(num_rows)):
@@ -33,7 +33,7 @@ def write_head_statistics(
             by_diagonal[block.heads, first : first + block_by_diagonal.shape[1]] += block_by_diagonal
         sums = {"head_entropy": entropy} | {name: by_diagonal @ added for name, added in by_statistic.items()}
         for name, total in sums.items():
-            tensors.write(name, total.astype(np.float32), at=(place, selection.heads.places))
+            tensors.write(name, total.astype(np.float32), at=(slot, selection.heads.slots))
     for name in ("head_entropy", *by_statistic):
         selection.copy_repeats(tensors.arrays[name], selection.layers)
 

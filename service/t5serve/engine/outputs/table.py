@@ -30,7 +30,7 @@ BY_HEAD = ("output_attentions", "output_position_bias", "output_qkv", "output_he
 
 
 def choose_outputs(request: EncodeRequest) -> list[OutputPlanner]:
-    """An option that would have no effect on them is refused."""
+    """The outputs that a request asks for. An option that would have no effect on them is refused."""
     options = [option for option in OUTPUTS if getattr(request, option) not in (None, False)]
     if "spans" in options and "pooling" in options:
         options.remove("pooling")  # it says how the spans are pooled

@@ -20,7 +20,7 @@ FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 class Tensors:
-    """They start as zeros. Large ones are written block by block, so that no float32 copy of the whole exists."""
+    """A result's tensors, which start as zeros. Writing them in blocks spares a float32 copy of the whole."""
 
     def __init__(self, shapes: Shapes, dtype: Dtype, index: int) -> None:
         """`index` is the input's, for the errors."""

@@ -19,14 +19,14 @@ class Kernels:
         return self.build.partition("-")[0]
 
     def register(self, options: onnxruntime.SessionOptions) -> None:
-        """The sessions of one `Kernels` are one model, whose running operators share the options' threads."""
+        """Give a session these operators. All sessions of one `Kernels` share one budget of threads."""
         options.add_session_config_entry("t5serve.model", str(id(self)))
         options.add_session_config_entry("t5serve.threads", str(options.intra_op_num_threads))
         options.register_custom_ops_library(str(self.library))
 
 
 def usable_kernels() -> list[Kernels]:
-    """The fastest first. There are none if the package was installed without a compiler."""
+    """The builds that this CPU can run, fastest first. There are none if no compiler was at hand."""
     if not library_path("portable").exists():
         return []
     cpu_supports = ctypes.CDLL(str(library_path("portable"))).cpu_supports

@@ -14,8 +14,8 @@ struct Edits {
     const Index* edited_rows;  // [count]
     const Index* source_rows;  // [count]
     const Index* choices;      // [count], rows of the next two
-    const float* factors;      // [any number, width]
-    const float* terms;
+    const float* scales;       // [any number, width]
+    const float* shifts;
 };
 
 inline void apply(const Edits edits, float* const tensor) {
@@ -23,10 +23,10 @@ inline void apply(const Edits edits, float* const tensor) {
     std::vector<float> results(edits.count * edits.width);
     for (Index edit = 0; edit < edits.count; edit++) {
         const float* const source = tensor + edits.source_rows[edit] * edits.width;
-        const float* const factors = edits.factors + edits.choices[edit] * edits.width;
-        const float* const terms = edits.terms + edits.choices[edit] * edits.width;
+        const float* const scales = edits.scales + edits.choices[edit] * edits.width;
+        const float* const shifts = edits.shifts + edits.choices[edit] * edits.width;
         for (Index column = 0; column < edits.width; column++) {
-            results[edit * edits.width + column] = source[column] * factors[column] + terms[column];
+            results[edit * edits.width + column] = source[column] * scales[column] + shifts[column];
         }
     }
     for (Index edit = 0; edit < edits.count; edit++) {

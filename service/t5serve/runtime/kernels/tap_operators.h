@@ -88,14 +88,14 @@ class SiteOperator {
         edits.count = edited_rows.size(0);
         if (edits.count == 0) return edits;
 
-        const Input factors(context, 7, "factors");
-        const Index num_choices = factors.size(0);
+        const Input scales(context, 7, "scales");
+        const Index num_choices = scales.size(0);
         edits.width = width;
         edits.edited_rows = read_rows(edited_rows, edits.count, num_rows);
         edits.source_rows = read_rows(Input(context, 5, "source_rows"), edits.count, num_rows);
         edits.choices = read_rows(Input(context, 6, "choices"), edits.count, num_choices);
-        edits.factors = factors.data<float>({num_choices, width});
-        edits.terms = Input(context, 8, "terms").data<float>({num_choices, width});
+        edits.scales = scales.data<float>({num_choices, width});
+        edits.shifts = Input(context, 8, "shifts").data<float>({num_choices, width});
         return edits;
     }
 

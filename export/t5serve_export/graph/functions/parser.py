@@ -9,7 +9,7 @@ FLOAT: int = TensorProto.FLOAT
 
 
 def overload(function: object) -> str:
-    """Such as "bias_relu"."""
+    """The name of a function's variant, such as "bias_relu"."""
     words = []
     for name, value in vars(function).items():
         if value is True:
