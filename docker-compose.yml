@@ -15,6 +15,7 @@ x-options: &options
   T5SERVE_TOKENIZER:
   T5SERVE_FILENAME:
   T5SERVE_ADAPTER:
+  T5SERVE_ADAPTER_STRENGTH:
 
 x-confined: &confined
   read_only: true

@@ -25,6 +25,9 @@ T5 = Architecture(
     max_distance=128,
 )
 XXL = T5.model_copy(update={"d_model": 4096, "d_ff": 10240, "num_heads": 64})
+MONO_T5_3B = T5.model_copy(
+    update={"d_model": 1024, "d_kv": 128, "d_ff": 16384, "num_heads": 32, "num_layers": 24, "gated": False}
+)
 # Each choice is the other one than T5's.
 CLASSIC = Architecture(
     family="marian",
@@ -47,8 +50,11 @@ CLASSIC = Architecture(
 )
 
 
-def write_bundle(folder, arch, precision, decoder=False):
-    """It has all that a session reads, but no tokenizer."""
+def write_bundle(folder, arch, precision, decoder=False, tokenizer=None):
+    """A session needs no tokenizer, and an engine does."""
+    if tokenizer is not None:
+        (folder / files.TOKENIZER).write_bytes(tokenizer)
+        (folder / files.TARGET_TOKENIZER).write_bytes(tokenizer)
     _write_zeros(Encoder, arch, precision, folder, files.ENCODER)
     decoding = None
     if decoder:

@@ -15,15 +15,20 @@ import numpy as np
 import onnxruntime
 
 from t5serve.bundle.folder import Bundle
+from t5serve.bundle.manifest import Manifest
 from t5serve.check.report import check_host
 from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
-from t5serve.engine.requests import EncodeRequest
+from t5serve.engine.mono_t5 import MonoT5
+from t5serve.engine.outputs.bias import load_bias_tables
+from t5serve.engine.requests import DecodeRequest, EncodeRequest, RerankRequest
+from t5serve.engine.tasks.pads import apply_mask
 from t5serve.errors import SetupError
 from t5serve.runtime.cuda import PROVIDER, Cuda, find_gpu
 from t5serve.runtime.decoder import DecoderInput
 from t5serve.runtime.edits import Edit
 from t5serve.runtime.encoder import EncoderInput
+from t5serve.runtime.graph import Graph
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.packing import tap_names, tap_width
 from t5serve.runtime.session import Session, load_on, open_session
@@ -38,13 +43,13 @@ def on_gpu(folder: Path, **options) -> Session:
     return open_session(Bundle.open(folder), DeviceOptions(device="cuda", **options))
 
 
-def open_engine(folder: Path, session: Session) -> Engine:
+def open_engine(folder: Path, session: Session, **limits) -> Engine:
     with patch("t5serve.engine.info.version", return_value="0"):  # t5serve is on the path here, but not installed
-        return Engine(Bundle.open(folder), session, Limits())
+        return Engine(Bundle.open(folder), session, Limits(**limits), MonoT5(rerank_labels="5,6"))
 
 
 def pooled(length: int) -> EncoderInput:
-    return EncoderInput(np.ones(length, np.int64), length, taps=(), mean_rows=slice(0, length))
+    return EncoderInput(np.ones(length, np.int64), taps=(), mean_rows=slice(0, length))
 
 
 def steered(arch, length: int) -> EncoderInput:
@@ -106,7 +111,9 @@ def sweep(folder: Path) -> Sweep:
         if length <= longest:
             result.encoder[length] = recorded(session.encoder, [pooled(length), pooled(length // 2 + 1)])
     head_mask = np.zeros((arch.num_layers, arch.num_heads), np.float32)
-    tapped = EncoderInput(np.ones(21, np.int64), 13, ("encoding", "keys.1"), head_mask=head_mask)
+    tapped = EncoderInput(
+        np.ones(21, np.int64), ("encoding", "keys.1"), head_mask=head_mask, key_positions=np.arange(13)
+    )
     result.internals = recorded(session.encoder, [tapped, pooled(9)])
     result.edited = recorded(session.encoder, [steered(arch, 301), pooled(151)])
 
@@ -144,6 +151,7 @@ class Footprint:
     host_after: int
     batch: device.Record
     uneven_batch: device.Record
+    masked_batch: device.Record
 
 
 def footprint(folder: Path, num_texts: int, length: int) -> Footprint:
@@ -152,7 +160,21 @@ def footprint(folder: Path, num_texts: int, length: int) -> Footprint:
     host = (_resident_bytes("VmHWM") - before, _resident_bytes("VmRSS") - before)
     weights = device.allocated()
     batch = recorded(session.encoder, [pooled(length)] * num_texts)
-    return Footprint(weights, *host, batch, recorded(session.encoder, [pooled(length), pooled(9)]))
+    uneven_batch = recorded(session.encoder, [pooled(length), pooled(9)])
+    return Footprint(weights, *host, batch, uneven_batch, recorded(session.encoder, _masked_texts(folder, length)))
+
+
+def _masked_texts(folder: Path, length: int) -> list[EncoderInput]:
+    """As the engine makes them: with pads on the right, with pads on the left, and with holes."""
+    bundle = Bundle.open(folder)
+    bias = load_bias_tables(bundle)["encoder"]
+    positions = np.arange(length)
+    texts = []
+    for mask in (positions < 27, positions >= length - 27, positions % 3 > 0):
+        text = EncoderInput(np.where(mask, 5, 0))
+        texts.append(apply_mask(text, mask, bundle.manifest.architecture, bias, reads_pads=True))
+    assert [len(text.ids) < length for text in texts] == [True, True, False]
+    return texts
 
 
 def _resident_bytes(entry: str) -> int:
@@ -174,21 +196,59 @@ def opening(folder: Path, device_name: str, free_bytes: int | None) -> str:
 
 
 def running_out_of_memory(folder: Path) -> dict[str, object]:
-    """The encoder's arena holds all the memory, and then the decoder needs some: for its cache, and for a run."""
+    """The encoder's arena holds all the memory, and then the decoder needs some."""
     session = on_gpu(folder)
-    encoding = np.zeros((1000, 96), np.float32)
-    session.encoder.run([pooled(1000)] * 64)
-    device.leave_free(0)
-    cache = session.decoder.open_cache(1000, 1000)
-
-    device.leave_free(2**32)
     session.encoder.run([pooled(1000)] * 32)
     held = device.allocated()
     device.leave_free(0)
-    batch = [step(cache, 0, 1000, encoding)]
+    batch = [step(session.decoder.open_cache(1000, 1000), 0, 1000, np.zeros((1000, 96), np.float32))]
     first = error_of(session.decoder.run, batch)
     freed = held - device.allocated()
     return {"first": first, "freed": freed, "second": error_of(session.decoder.run, batch)}
+
+
+def encoding_after_a_flood_of_sequences(folder: Path) -> dict[str, object]:
+    """Several requests each want far more KV cache than the GPU has, and then the encoder needs all that is left."""
+    device.leave_free(64 * 2**20)
+    session = on_gpu(folder)
+    flood = DecodeRequest(input_ids=[[5] * 100] * 8, target_ids=[[5] * 1500] * 8, max_length=100)
+    with open_engine(folder, session) as engine, ThreadPoolExecutor(6) as threads:
+        num_decoded = sum(map(len, threads.map(engine.run, [flood] * 6)))
+        device.leave_free(0)
+        batch = [pooled(1000)] * 2
+        first = error_of(session.encoder.run, batch)
+        second = error_of(session.encoder.run, batch)
+    return {"cache tokens": session.tuning.cache_tokens, "decoded": num_decoded, "first": first, "second": second}
+
+
+def reranking(folder: Path, sized_for: Manifest) -> dict[str, object]:
+    """The batches and the KV cache are sized for a deeper model than the one in the folder."""
+    cuda = Cuda(sized_for, DeviceOptions(device="cuda"))
+    session = load_on(cuda, Bundle.open(folder))
+    request = RerankRequest(query="a cat", texts=["the cat " * 200] * 64, truncate=True)
+    runs = []
+    run = Graph.run
+
+    def noting_its_tokens(graph, outputs, inputs, caches=None):
+        runs.append(("decoder" if caches else "encoder", len(inputs["input_ids"])))
+        return run(graph, outputs, inputs, caches)
+
+    with open_engine(folder, session, max_length=200) as engine, patch.object(Graph, "run", noting_its_tokens):
+        engine.run(request)
+    return {"runs": runs, "cache tokens": session.tuning.cache_tokens}
+
+
+def math_modes(folder: Path) -> set[int]:
+    """The cuBLAS math modes under which the encoder multiplies."""
+    record = recorded(on_gpu(folder).encoder, [pooled(8)])
+    mode = 0
+    modes = set()
+    for event in record.events:
+        if event.name == "cublasSetMathMode":
+            mode = event.size
+        elif event.name == "cublasGemmEx":  # the one for 16 bits
+            modes.add(mode)
+    return modes
 
 
 def encoding_in_little_memory(folder: Path) -> tuple[int, list[int]]:
@@ -197,7 +257,7 @@ def encoding_in_little_memory(folder: Path) -> tuple[int, list[int]]:
     with patch.object(session.encoder, "run", wraps=session.encoder.run) as run:
         device.leave_free(4 * 2**20)
         with open_engine(folder, session) as engine:
-            results = engine.run(EncodeRequest(input_ids=[[5] * 200] * 32))
+            results = engine.run(EncodeRequest(input_ids=[[id_] * 200 for id_ in range(5, 37)]))
     return len(results), [len(call.args[0]) for call in run.call_args_list]
 
 
@@ -272,4 +332,4 @@ def batches_that_meet(folder: Path) -> str | None:
         return run(texts)
 
     with patch.object(session.encoder, "run", run_together), open_engine(folder, session) as engine:
-        return error_of(lambda: engine.run(EncodeRequest(input_ids=[[5] * 90] * 2)))
+        return error_of(lambda: engine.run(EncodeRequest(input_ids=[[5] * 90, [6] * 90])))

@@ -130,3 +130,9 @@ def test_the_check_fails_on_a_gpu_that_computes_nothing(whole, capfd):
     cases = "transformers, at once, lengths, batches, padding, internals, edits, decoder, reranking"
     assert f"wrong numbers: {cases}" in error
     assert "MiB on the GPU" in capfd.readouterr().out
+
+
+def test_cublas_may_not_add_up_partial_sums_in_fp16(tmp_path):
+    modes = run_on("A100", model_scenarios.math_modes, write_bundle(tmp_path, T5, "fp16"))
+
+    assert modes == {16}  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION

@@ -40,7 +40,7 @@ def test_little_goes_up_and_only_the_pooled_vectors_come_down(by_layers):
     assert batch.launches("attention_kernel_batched") == 3
 
 
-@pytest.mark.parametrize(("batch", "launches"), [("batch", 19), ("uneven_batch", 21)])
+@pytest.mark.parametrize(("batch", "launches"), [("batch", 19), ("uneven_batch", 21), ("masked_batch", 21)])
 def test_a_layers_launches(by_layers, batch, launches):
     one, three = (sum(map(is_work, getattr(by_layers[num_layers], batch).events)) for num_layers in (1, 3))
 

@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.support.checkpoints import T5_SMALL
 from tests.support.reference import assert_close, decoder_reference
-from tests.support.serving import encode, error_of
+from tests.support.serving import encode, error_of, in_process
 
 
 @pytest.mark.parametrize("name", ["t5", "umt5", "marian"])
@@ -25,16 +26,22 @@ def test_a_candidate_is_an_id_a_text_or_a_piece(family):
     client = family("t5").client
     [word] = encode(client, "/decode", text="a", target="the")
     assert word["target_tokens"] == ["▁the", "</s>"]
-    [letter] = [id_ for id_, piece in enumerate(pieces_of(client)) if piece == "e"]
-    by_name = ["the", "▁the", "</s>", "e"]
-    by_id = [word["target_ids"][0]] * 2 + [1, letter]
+    by_name = ["the", "▁the", "</s>"]
+    by_id = [word["target_ids"][0]] * 2 + [1]
     [result] = encode(client, "/decode", text="a", target="the", candidates=by_name + by_id)
-    assert_close(result["candidate_logprobs"][:, :4], result["candidate_logprobs"][:, 4:], 0)
+    assert_close(result["candidate_logprobs"][:, :3], result["candidate_logprobs"][:, 3:], 0)
     assert_close(result["candidate_logprobs"][[0, 1], [0, 2]], word["logprobs"], 1e-6)
 
 
-def pieces_of(client):
-    return encode(client, input_ids=list(range(64)), pooling="mean")[0]["tokens"]
+def test_a_text_of_two_tokens_is_not_taken_for_the_piece_that_is_spelt_like_it(bundle_of):
+    fields = {"text": "translate English to German: 0", "max_new_tokens": 4}
+    with in_process(bundle_of(T5_SMALL, decoder=True)) as client:
+        error = error_of(client.post("/decode", json=fields | {"candidates": ["0", "1"]}), 422)
+        [result] = encode(client, "/decode", **fields, candidates=["▁", "1"])
+
+    assert "candidates[0] is '0'" in error["message"] and "'▁' (id 3) + '0' (id 632)" in error["message"]
+    assert result["target_ids"][:2] == [3, 632]
+    assert result["candidate_logprobs"][0].argmax() == 0
 
 
 @pytest.mark.parametrize(

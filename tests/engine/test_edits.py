@@ -245,10 +245,10 @@ def test_one_text_is_encoded_once_for_its_several_targets(family):
 def test_edits_count_in_a_requests_cost(family, kind):
     edits = [{"site": "ffn", "layer": 0, "input": 1, "set": values(200, 48)}]
     with engine_of(family("t5").bundle) as engine:
-        plain, plain_cost = engine.plan(kind(input_ids=[[5] * 200] * 2))
-        tasks, cost = engine.plan(kind(input_ids=[[5] * 200] * 2, edits=edits))
-    assert tasks[0].turn.work == plain[0].turn.work < tasks[1].turn.work
-    assert cost.working_bytes >= plain_cost.working_bytes + 3 * 200 * 48 * 4
+        plain, plain_memory = engine.plan(kind(input_ids=[[5] * 200] * 2))
+        tasks, memory = engine.plan(kind(input_ids=[[5] * 200] * 2, edits=edits))
+    assert tasks[0].step.work == plain[0].step.work < tasks[1].step.work
+    assert memory.working_bytes >= plain_memory.working_bytes + 3 * 200 * 48 * 4
 
 
 GOOD = {"site": "residual", "layer": 0, "add": [0] * 32}

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from t5serve.engine.queue.scheduling import Job, choose_batch
+from t5serve.engine.queue.scheduling import Job, schedule
 from t5serve.engine.queue.workers import Queue
-from t5serve.engine.tasks.task import Turn
+from t5serve.engine.tasks.task import Step
 from t5serve.errors import DeviceLost, RequestError
 from t5serve.runtime.cpu import STOCK_TILING
 from t5serve.runtime.device import Tuning
@@ -24,19 +24,21 @@ MAX_WAITING = 200
 class Word:
     """A task whose work is its length."""
 
-    def __init__(self, text, index=0, num_turns=1, held_bytes=0, group=None):
+    def __init__(self, text, index=0, num_steps=1, held_bytes=0, cache_tokens=0, group=None):
         self.text = text
         self.index = index
         self.output = ""
-        self.turn = Turn(group, len(text), len(text))
-        self.work = num_turns * len(text)
+        self.step = Step(group, len(text), len(text), cache_tokens)
+        self.work = num_steps * len(text)
         self.held_bytes = held_bytes
+        self.cache_tokens = cache_tokens
         self.is_released = False
 
-    def take_turn(self):
+    def take_step(self):
         self.output += self.text.upper()
+        self.step = replace(self.step, cache_tokens=0)
         if len(self.output) == self.work:
-            self.turn = None
+            self.step = None
 
     def release(self):
         self.is_released = True
@@ -108,7 +110,7 @@ class Toy:
         if "boom" in batch.texts or batch.texts.count("big") > 2:
             raise MemoryError
         for word in words:
-            word.take_turn()
+            word.take_step()
         return [None] * len(words)
 
 
@@ -152,7 +154,7 @@ def test_the_smallest_request_passes_a_crowd_of_small_ones_but_not_the_first_in_
     assert toy.after(second).texts == ["b" * 10, "m" * 5]
 
 
-def test_large_requests_take_turns(toy):
+def test_large_requests_take_steps(toy):
     batch = toy.occupy("x" * 30)
     toy.submit(*["a" * 30] * 3)
     toy.submit(*["b" * 30] * 2)
@@ -171,7 +173,7 @@ def test_as_many_bulk_batches_run_at_once_as_the_device_has_room_for():
         assert toy.after(running[0]).texts == ["c" * 30]
 
 
-def test_turns_of_different_groups_never_share_a_batch(toy):
+def test_steps_of_different_groups_never_share_a_batch(toy):
     first = toy.occupy("first")
     for text, group in (("a", "encoder"), ("b", "decoder"), ("c", "encoder")):
         toy.submit(text, group=group)
@@ -181,10 +183,41 @@ def test_turns_of_different_groups_never_share_a_batch(toy):
 
 def test_sequences_start_only_as_their_memory_comes_free(toy):
     toy.finish_all()
-    request = toy.submit("a", "b", "c", num_turns=2, held_bytes=5, max_held_bytes=10)
+    request = toy.submit("a", "b", "c", num_steps=2, held_bytes=5, max_held_bytes=10)
     assert request.outputs() == ["AA", "BB", "CC"]
     assert [batch.texts for batch in toy.batches] == [["a", "b"], ["a", "b"], ["c"], ["c"]]
     assert all(word.is_released for word in request.words)
+
+
+def test_a_request_takes_about_half_of_a_fixed_kv_cache():
+    with Toy(replace(TUNING, cache_tokens=50)) as toy:
+        toy.finish_all()
+        assert toy.submit(*"abcd", num_steps=2, cache_tokens=10).outputs() == ["AA", "BB", "CC", "DD"]
+    assert [batch.texts for batch in toy.batches] == [["a", "b", "c"]] * 2 + [["d"]] * 2
+
+
+def test_short_sequences_do_not_keep_a_long_one_out_of_the_kv_cache():
+    with Toy(replace(TUNING, cache_tokens=50)) as toy:
+        toy.submit("a", num_steps=2, cache_tokens=10)
+        batch = toy.started()
+        toy.submit("long", cache_tokens=50)
+        toy.submit("b", cache_tokens=10)
+        for texts in (["a"], ["long"], ["b"]):
+            batch = toy.after(batch)
+            assert batch.texts == texts
+
+
+def test_a_caller_that_leaves_holds_its_kv_cache_until_its_running_step_ends():
+    with Toy(replace(TUNING, cache_tokens=50)) as toy:
+        leaves = toy.submit("x" * 30, num_steps=2, cache_tokens=50)
+        running = toy.started()
+        leaves.job.future.cancel()
+        toy.submit("b", cache_tokens=10)
+        encoding = toy.occupy("no cache")
+        assert encoding.texts == ["no cache"]
+        encoding.finished.set()
+        assert toy.after(running).texts == ["b"]
+        assert leaves.words[0].is_released
 
 
 def test_a_batch_that_runs_out_of_memory_runs_again_in_halves(toy):
@@ -218,7 +251,7 @@ def test_a_lost_device_fails_all_that_waits_and_is_not_tried_again(toy):
 def test_a_caller_that_leaves_a_shared_batch_harms_nobody_and_its_rest_is_dropped(toy):
     first = toy.occupy("x" * 30)
     stays = toy.submit("s" * 15)
-    leaves = toy.submit("a" * 15, "b" * 15, "c" * 15, num_turns=2)
+    leaves = toy.submit("a" * 15, "b" * 15, "c" * 15, num_steps=2)
     assert toy.after(first).texts == ["s" * 15, "a" * 15]
     leaves.job.future.cancel()
     toy.finish_all()
@@ -264,11 +297,9 @@ def test_closing_finishes_accepted_work_and_refuses_more(toy):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(1, 900), min_size=1), min_size=1), st.booleans())
 def test_a_batch_is_never_empty_and_keeps_to_its_budget_unless_it_is_one_text(requests, pads):
-    line = [Job([Word("x" * length) for length in lengths], max_held_bytes=1) for lengths in requests]
+    waiting = [Job([Word("x" * length) for length in lengths], max_held_bytes=1) for lengths in requests]
     tuning = replace(TUNING, max_batch_tokens=768, tiling=STOCK_TILING if pads else None)
-    choice = choose_batch(line, {"express": 0, "bulk": 0}, tuning)
-    lengths = []
-    for job, count in choice.counts.items():
-        lengths += [len(job.take().text) for _ in range(count)]
+    batch = schedule(waiting, {"express": 0, "bulk": 0}, tuning, cache_tokens=0)
+    lengths = [len(task.text) for _, task in batch.tasks]
     num_rows = len(lengths) * max(lengths) if pads else sum(lengths)
     assert len(lengths) == 1 or num_rows <= 768

@@ -42,8 +42,8 @@ def other_port(tmp_path):
         site.shutdown()
 
 
-def count(server, status):
-    return metric(server.client, f't5serve_requests_total{{route="/encode",status="{status}"}}')
+def count(server, status, route="/encode"):
+    return metric(server.client, f't5serve_requests_total{{route="{route}",status="{status}"}}')
 
 
 def under(name, server):
@@ -82,3 +82,19 @@ def test_under_an_unlisted_name_the_explorer_says_what_to_do(server, page):
     page.goto(under("unlisted.test", server))
 
     expect(page.get_by_text("--allowed-hosts")).to_be_visible()
+
+
+@pytest.mark.parametrize("policy", ["strict-origin-when-cross-origin", "no-referrer"])
+def test_a_page_cannot_embed_a_route_over_plain_http(server, page, other_port, policy):
+    """A name that is not loopback's gets no Sec-Fetch headers, like an address on the LAN."""
+    url = f"{under('proxy.test', server)}/bias"
+    refused = count(server, 403, "/bias")
+    page.goto(f"http://evil.test:{other_port}/")
+
+    page.set_content(
+        f'<meta name="referrer" content="{policy}">'
+        f'<img src="{url}?heads=0"><script src="{url}?heads=1"></script><link rel="stylesheet" href="{url}?heads=2">'
+    )
+
+    assert count(server, 403, "/bias") == refused + 3
+    assert page.goto(url).status == 200

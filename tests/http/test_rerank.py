@@ -10,7 +10,7 @@ import torch
 from pydantic import TypeAdapter
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
-from t5serve import Model
+from t5serve import Error, Model
 from t5serve.http.routes.rerank import CohereRanking, Rank
 from tests.support.checkpoints import T5_SMALL, prose, save_t5
 from tests.support.reference import assert_close, seq2seq_of, tokenizer_of
@@ -283,3 +283,11 @@ def test_a_label_may_be_a_piece_or_an_id(bundle, labels, pieces):
     with Model(bundle, rerank_labels=labels) as model:
         [result] = model.rerank(QUERY, DOCUMENTS[:1], raw_scores=True)
     assert_close([result.score], mono_t5(prompts_of(QUERY, DOCUMENTS[:1]), pieces)[1])
+
+
+def test_a_label_of_two_tokens_is_refused_with_its_pieces(bundle):
+    with (
+        Model(bundle, rerank_labels="1,0") as model,
+        pytest.raises(Error, match=r"'0' .* '▁' \(id 3\) \+ '0' \(id 632\)"),
+    ):
+        model.rerank(QUERY, DOCUMENTS)

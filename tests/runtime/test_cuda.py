@@ -29,7 +29,7 @@ def bundle(bundle_of, request):
 
 def test_the_encoder_matches_transformers(bundle):
     texts = tokenizer_of(FLAN_SMALL)([prose(num_words) for num_words in (0, 6, 70, 1100)]).input_ids
-    outputs = open_session(bundle, ON_GPU).encoder.run([EncoderInput(np.array(ids), len(ids)) for ids in texts])
+    outputs = open_session(bundle, ON_GPU).encoder.run([EncoderInput(np.array(ids)) for ids in texts])
 
     for ids, output in zip(texts, outputs, strict=True):
         expected = reference(FLAN_SMALL, ids)["encoding"]

@@ -1,9 +1,11 @@
 """The types and descriptions of the fields that requests are made of, for the engine's requests and the routes' own."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+from t5serve_client.nested import size_of
 
 T = TypeVar("T")
 
@@ -12,14 +14,14 @@ MAX_CANDIDATES = 1024
 
 
 def _whole_float_as_int(value: object) -> object:
-    """Many programs write 100 as 100.0."""
+    """Accept 100.0 for 100, as many programs write it."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value
 
 
 def _allow_whole_floats(value: object, check_ids: ValidatorFunctionWrapHandler) -> object:
-    """Ids are checked as they are first: converting each of millions would take seconds."""
+    """Accept whole floats in a list of integers. It is checked as it is first: converting millions takes seconds."""
     try:
         return check_ids(value)
     except ValidationError as error:
@@ -31,22 +33,14 @@ def _allow_whole_floats(value: object, check_ids: ValidatorFunctionWrapHandler) 
     return check_ids(converted)
 
 
-def count_numbers(value: object, depth: int = 3) -> int:
-    if not isinstance(value, list) or depth == 0:
-        return 1
-    if value and isinstance(value[0], list):
-        return sum(count_numbers(item, depth - 1) for item in value[: MAX_FACTORS + 1])
-    return len(value)
-
-
 def _few_enough_factors(value: object) -> object:
-    """Checking millions of numbers one by one would hold the GIL for seconds."""
-    if count_numbers(value) > MAX_FACTORS:
+    """Refuse millions of numbers before pydantic checks each, which would hold the GIL for seconds."""
+    if size_of(value) > MAX_FACTORS:
         raise ValueError(f"Input should have at most {MAX_FACTORS} numbers")
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_whole_float_as_int)]
+Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
 # Any constraint makes pydantic read the string, and so refuse half of a surrogate pair.
@@ -54,10 +48,11 @@ Text = Annotated[str, Field(min_length=0)]
 # fail_fast: a million bad items make one error, not a million.
 Many = Annotated[list[T], Field(fail_fast=True)]
 NonEmpty = Annotated[list[T], Field(min_length=1, fail_fast=True)]
-Indices = Annotated[list[Whole], Field(min_length=1, max_length=1024, fail_fast=True)]
-CharacterRange = Annotated[list[Whole], Field(min_length=2, max_length=2)]
+Indices = Annotated[list[Integer], Field(min_length=1, max_length=1024, fail_fast=True)]
+CharacterRange = Annotated[list[Integer], Field(min_length=2, max_length=2)]
 CharacterRanges = Many[CharacterRange]
 Ids = Annotated[NonEmpty[int] | NonEmpty[NonEmpty[int]], WrapValidator(_allow_whole_floats)]
+Positions = Annotated[NonEmpty[int], WrapValidator(_allow_whole_floats)]
 Factor = Annotated[float, Field(ge=-1000, le=1000, allow_inf_nan=False)]
 FactorByHead = NonEmpty[NonEmpty[Factor]]
 HeadMask = Annotated[FactorByHead | NonEmpty[FactorByHead], BeforeValidator(_few_enough_factors)]
@@ -68,7 +63,7 @@ BiasOverride = Annotated[BiasByHead | NonEmpty[BiasByHead], BeforeValidator(_few
 # Far above any model's own, and yet no later layer overflows float32.
 Activation = Annotated[float, Field(ge=-1e9, le=1e9, allow_inf_nan=False)]
 EditValues = NonEmpty[Activation] | NonEmpty[NonEmpty[Activation]]
-Candidate = Whole | Annotated[str, Field(min_length=1, max_length=256)]
+Candidate = Integer | Annotated[str, Field(min_length=1, max_length=256)]
 Candidates = Annotated[list[Candidate], Field(min_length=1, max_length=MAX_CANDIDATES, fail_fast=True)]
 TopCount = Annotated[int, Field(ge=1, le=100), BeforeValidator(_whole_float_as_int)]
 Site = Literal["residual", "head", "ffn"]
@@ -76,7 +71,7 @@ Pooling = Literal["mean", "max", "first", "last", "model"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 
 TEXT = "One text or a list of texts. It is never cleaned or respaced, and may be empty."
-TRUNCATE = "Cut a longer text instead of refusing it. Default: false, or the server's --truncate."
+TRUNCATE = "Truncate a longer text instead of refusing it. Default: false, or the server's --truncate."
 PROMPT = 'A prefix for every text. Default: the checkpoint\'s. "" is none.'
 PROMPT_NAME = "The name of one of the checkpoint's prompts, which /info lists."
 OVERLAP = "The tokens that neighbouring windows share. Default: 0."
@@ -90,3 +85,7 @@ def examples(*bodies: dict[str, Any]) -> ConfigDict:
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    # The fields that can have an entry for each input, and how deeply the lists of one entry nest. An error in such an
+    # entry names its input.
+    entry_depths: ClassVar[dict[str, int]] = {}

@@ -12,7 +12,7 @@ UNLIMITED = 2**60
 
 class TextLimits(BaseModel):
     max_length: PositiveInt = Field(2048, description="Tokens in one text.")
-    truncate: bool = Field(False, description="Cut longer texts, unless a request says otherwise.")
+    truncate: bool = Field(False, description="Truncate longer texts, unless a request says otherwise.")
 
 
 class Limits(TextLimits):
@@ -29,7 +29,7 @@ class Limits(TextLimits):
 
     @classmethod
     def in_process(cls, text_limits: TextLimits) -> Self:
-        """For a caller who has the engine to itself."""
+        """Lift the server's limits, for a caller who has the engine to itself."""
         lifted = dict.fromkeys(cls.model_fields, UNLIMITED)
         kept = text_limits.model_dump(include=set(TextLimits.model_fields))
         return cls.model_validate(lifted | kept)
@@ -41,7 +41,7 @@ class Limits(TextLimits):
             raise RequestError("too_many_inputs", cause, *remedies, param=param)
 
     def check_texts(self, texts: list[str], param: str, prefix: str = "", prefix_param: str = "prompt") -> None:
-        """Comes before tokenizing, which reads a text whole even if it is then cut. `prefix` goes with each."""
+        """Check the texts' sizes before tokenizing, which reads even a truncated text whole. Each gets `prefix`."""
         self.check_count(len(texts), param)
         prefix_size = len(prefix.encode())
         if prefix_size > self.max_text_bytes:

@@ -14,7 +14,7 @@ class MonoT5(BaseModel):
 
     @field_validator("rerank_template")
     @classmethod
-    def _has_both_places(cls, template: str) -> str:
+    def _has_both_placeholders(cls, template: str) -> str:
         if template.count("{query}") != 1 or template.count("{document}") != 1:
             raise ValueError("It must hold {query} and {document}, once each")
         return template
@@ -28,6 +28,6 @@ class MonoT5(BaseModel):
         return ",".join(words)
 
     def around_document(self, query: str) -> tuple[str, str]:
-        """The template is split before the query goes in, so that braces in a user's text stay text."""
+        """The prompt before and after the document. The query goes in last, so that its braces stay text."""
         before, _, after = self.rerank_template.partition("{document}")
         return before.replace("{query}", query), after.replace("{query}", query)

@@ -1,6 +1,6 @@
 """What can be asked of the engine. These models check what needs no model to check, and document the API."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -24,33 +24,37 @@ from t5serve.engine.fields import (
     HeadMask,
     Ids,
     Indices,
+    Integer,
     NonEmpty,
     Pooling,
+    Positions,
     Site,
     Text,
     TopCount,
-    Whole,
-    count_numbers,
     examples,
 )
 from t5serve.errors import RequestError
 from t5serve_client.errors import brief
+from t5serve_client.nested import size_of
 
 MAX_EDITS = 2**14
-# Reading one more input costs as much as this many more characters.
+# `tokenize_cost` estimates the work of planning a request, in characters of text that take as long to tokenize.
 CHARACTERS_PER_INPUT = 64
 CHARACTERS_PER_EDITED_TEXT = 8
 NUMBERS_PER_CHARACTER = 8
+# Planning goes through these lists again for each text.
+READ_FOR_EACH_TEXT = ("layers", "heads", "query_positions", "output_hidden_states")
 
 
 class TokenizeRequest(Body):
     model_config = examples({"text": "Hello world"})
 
+    entry_depths: ClassVar = {"text": 0}
+
     text: Text | NonEmpty[Text] = Field(description=TEXT)
 
-    def reading_size(self) -> int:
-        """About how many characters' worth of work it is to turn this request into tasks."""
-        return _size_of(self.text)
+    def tokenize_cost(self) -> int:
+        return _cost_of_inputs(self.text)
 
 
 class Edit(Body):
@@ -60,9 +64,9 @@ class Edit(Body):
         description="`residual`: the stream as it enters the layer, `d_model` wide. `head`: one head's weighted sum "
         "of values, `d_kv` wide. `ffn`: the input of the feed-forward block's last projection, `d_ff` wide."
     )
-    layer: Whole = Field(description="Negative counts from the end.")
-    head: Whole | None = Field(None, description="With the site `head`. Negative counts from the end.")
-    positions: NonEmpty[Whole] | None = Field(
+    layer: Integer = Field(description="Negative counts from the end.")
+    head: Integer | None = Field(None, description="With the site `head`. Negative counts from the end.")
+    positions: Positions | None = Field(
         None, description="Token indices, all different. Negative counts from the end. Default: all tokens."
     )
     input: CountOrZero | None = Field(None, description="A text's index. Default: all texts.")
@@ -74,6 +78,12 @@ class Edit(Body):
 
 class SharedOptions(Body):
     """The options that /encode and /decode share."""
+
+    entry_depths: ClassVar = {
+        **dict.fromkeys(["text", "target"], 0),
+        **dict.fromkeys(["input_ids", "target_ids", "token_type_ids", "attention_mask"], 1),
+        **dict.fromkeys(["spans", "head_mask", "decoder_head_mask", "cross_attn_head_mask"], 2),
+    }
 
     max_length: Count | None = Field(
         None,
@@ -106,19 +116,24 @@ class SharedOptions(Body):
         "float32", description="The type of the tensors. The 16-bit types are for the binary form only."
     )
 
-    def _intervention_size(self, num_texts: int) -> int:
-        """The edits' and the bias's part of `reading_size`."""
-        size = count_numbers(self.bias_override) // NUMBERS_PER_CHARACTER
+    def _cost_of_lists(self, num_texts: int) -> int:
+        """The part of `tokenize_cost` that is for the numbers in all lists, such as masks and edits."""
+        num_numbers = 0
+        for name, value in vars(self).items():
+            if isinstance(value, list) and name not in ("text", "target", "edits"):
+                num_numbers += size_of(value) * (num_texts if name in READ_FOR_EACH_TEXT else 1)
+        cost = 0
         for edit in self.edits or ():
-            size += CHARACTERS_PER_INPUT + count_numbers(edit.set or edit.add) // NUMBERS_PER_CHARACTER
-            size += CHARACTERS_PER_EDITED_TEXT * (num_texts if edit.input is None else 1)
-        return size
+            num_edited_texts = num_texts if edit.input is None else 1
+            cost += CHARACTERS_PER_INPUT + CHARACTERS_PER_EDITED_TEXT * num_edited_texts
+            num_numbers += size_of(edit.set or edit.add) + len(edit.positions or ()) * num_edited_texts
+        return cost + num_numbers // NUMBERS_PER_CHARACTER
 
 
 class _TextOrIds(Body):
     text: Text | NonEmpty[Text] | None = Field(None, description=TEXT)
     input_ids: Ids | None = Field(
-        None, description="Token ids, or a list of such lists. Used as given: no `</s>` is added, nothing is cut."
+        None, description="Token ids, or a list of such lists. Used as given: no `</s>` is added, nothing is truncated."
     )
     attention_mask: Ids | None = Field(
         None,
@@ -154,7 +169,7 @@ class EncodeRequest(SharedOptions, _TextOrIds):
     )
     window: Count | None = Field(
         None,
-        description="Cut each text into windows of up to this many tokens, special tokens and prompt included. "
+        description="Split each text into windows of up to this many tokens, special tokens and prompt included. "
         "Returns `window_embeddings`, and their mean as `embedding`; `pooling` defaults to `model`.",
     )
     overlap: CountOrZero | None = Field(None, description=OVERLAP)
@@ -186,14 +201,12 @@ class EncodeRequest(SharedOptions, _TextOrIds):
         "`attentions` and `position_bias` then have only these rows, in this order.",
     )
 
-    def reading_size(self) -> int:
+    def tokenize_cost(self) -> int:
         inputs = as_id_lists(self.input_ids) if self.input_ids else self.text or ""
-        size = _size_of(inputs, added_to_each=len(self.prompt or "") + (self.pad_to or 0))
+        size = _cost_of_inputs(inputs, added_to_each=len(self.prompt or "") + (self.pad_to or 0))
         if self.spans:
-            size += CHARACTERS_PER_INPUT * count_numbers(self.spans)
-        if self.edits or self.bias_override:
-            size += self._intervention_size(1 if isinstance(inputs, str) else len(inputs))
-        return size
+            size += CHARACTERS_PER_INPUT * size_of(self.spans)
+        return size + self._cost_of_lists(1 if isinstance(inputs, str) else len(inputs))
 
 
 class DecodeRequest(SharedOptions, _TextOrIds):
@@ -205,13 +218,13 @@ class DecodeRequest(SharedOptions, _TextOrIds):
     )
 
     target: Text | NonEmpty[Text] | None = Field(
-        None, description="One for each text, or several for one text. It is never cut."
+        None, description="One for each text, or several for one text. It is never truncated."
     )
     target_ids: Ids | None = Field(None, description="In place of `target`. Used as given: no end token is added.")
     candidates: Candidates | None = Field(
         None,
         description="Tokens whose log-probabilities to return at each step. "
-        "Each is an id, a text of one token, or a piece of the vocabulary.",
+        "Each is an id, a text that the model writes as one token, or a marked piece such as `▁`.",
     )
     max_new_tokens: Count | None = Field(None, description="The most tokens to predict. Default: 64.")
     top_logprobs: TopCount | None = Field(
@@ -220,26 +233,26 @@ class DecodeRequest(SharedOptions, _TextOrIds):
     decoder_head_mask: HeadMask | None = Field(None, description="As `head_mask`, for the decoder's masked attention.")
     cross_attn_head_mask: HeadMask | None = Field(None, description="As `head_mask`, for the cross attention.")
 
-    def reading_size(self) -> int:
+    def tokenize_cost(self) -> int:
         inputs = as_id_lists(self.input_ids) if self.input_ids else as_list(self.text or "")
         targets = as_id_lists(self.target_ids) if self.target_ids else self.target or ""
-        size = _size_of(inputs) + _size_of(targets) + CHARACTERS_PER_INPUT * len(self.candidates or ())
-        if self.edits or self.bias_override:
-            size += self._intervention_size(len(inputs))
-        return size
+        size = _cost_of_inputs(inputs) + _cost_of_inputs(targets) + CHARACTERS_PER_INPUT * len(self.candidates or ())
+        return size + self._cost_of_lists(len(inputs))
 
 
 class RerankRequest(Body):
+    entry_depths: ClassVar = {"texts": 0}
+
     query: Text
     texts: NonEmpty[Text]
     truncate: bool | None = None
-    max_document_tokens: Count | None = None  # a longer document is cut, whatever `truncate` says
+    max_document_tokens: Count | None = None  # a longer document is truncated, whatever `truncate` says
     window: Count | None = None  # of the document's tokens
     overlap: CountOrZero | None = None
     raw_scores: bool = False  # logits, in place of probabilities
 
-    def reading_size(self) -> int:
-        return _size_of(self.texts, len(self.query))
+    def tokenize_cost(self) -> int:
+        return _cost_of_inputs(self.texts, len(self.query))
 
 
 class BiasRequest(BaseModel):
@@ -262,7 +275,7 @@ def as_id_lists(ids: list[Any]) -> list[list[int]]:
     return [ids] if isinstance(ids[0], int) else ids
 
 
-def _size_of(inputs: str | list[str] | list[list[int]], added_to_each: int = 0) -> int:
+def _cost_of_inputs(inputs: str | list[str] | list[list[int]], added_to_each: int = 0) -> int:
     if isinstance(inputs, str):
         inputs = [inputs]
     return len(inputs) * (CHARACTERS_PER_INPUT + added_to_each) + sum(map(len, inputs))

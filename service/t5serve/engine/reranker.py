@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from t5serve.engine.loaded import LoadedBundle
+from t5serve.errors import SetupError
 from t5serve.runtime.arrays import Integers
 from t5serve.runtime.encoder import EncoderInput
 from t5serve_client.errors import Remedy, brief
@@ -29,7 +30,7 @@ class NoReranker:
 
 
 def label_ids(model: LoadedBundle) -> list[int | None]:
-    """A number is an id, unless it is that of a special token: the labels 1 and 0 are meant as text."""
+    """The two labels' ids. A number is an id, unless that is a special token's: the labels 1 and 2 are text."""
     tokenizer = model.target_tokenizer
     assert tokenizer is not None
     ids: list[int | None] = []
@@ -42,7 +43,7 @@ def label_ids(model: LoadedBundle) -> list[int | None]:
 
 
 def why_no_reranker(model: LoadedBundle) -> NoReranker | None:
-    """This may run the model. A user who gives the labels or the template is taken to know it."""
+    """None if the model can rerank. This tries a T5 on sample pairs, unless the user gave labels or a template."""
     method = model.mono_t5
     if model.manifest.reranker == "cross-encoder":
         return None
@@ -51,8 +52,14 @@ def why_no_reranker(model: LoadedBundle) -> NoReranker | None:
         cause = "This model cannot rerank: that needs a BERT cross-encoder, or a T5 with its decoder."
         return NoReranker(cause, (Remedy("turn on {}", setting="decoder"),) if has_decoder_weights else ())
     labels = label_ids(model)
-    if None in labels or labels[0] == labels[1]:
-        cause = f"The labels {brief(method.rerank_labels)} are not two different tokens of this model."
+    if None in labels:
+        assert model.target_tokenizer is not None
+        label = method.rerank_labels.split(",")[labels.index(None)]
+        pieces = model.target_tokenizer.list_pieces(label)
+        cause = f"The label {brief(label)} is not one token of this model: it is written as {pieces}."
+        return NoReranker(cause, (Remedy("give another word, or a piece's id, in {}", setting="rerank_labels"),))
+    if labels[0] == labels[1]:
+        cause = f"The labels {brief(method.rerank_labels)} are the same token of this model."
         return NoReranker(cause, (Remedy("change {}", setting="rerank_labels"),))
     if method.model_fields_set:
         return None
@@ -75,6 +82,9 @@ def _share_of_labels(model: LoadedBundle, labels: Integers) -> float:
         before, after = model.mono_t5.around_document(query)
         prompts.append(before + document + after)
     id_lists = [model.tokenizer.ids_of(encoding) for encoding in model.tokenizer.split(prompts)]
-    texts = [EncoderInput(ids, len(ids)) for ids in id_lists]
-    logprobs = model.session.score_first_tokens(texts, model.manifest.decoding.start_id, labels)
+    texts = [EncoderInput(ids) for ids in id_lists]
+    try:
+        logprobs = model.session.score_first_tokens(texts, model.manifest.decoding.start_id, labels)
+    except Exception as error:  # this is the decoder's first run, where a lack of memory shows
+        raise SetupError(f"The decoder does not run on {model.session.provider}: {error}") from None
     return float(np.exp(logprobs).sum() / len(texts))

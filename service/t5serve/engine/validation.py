@@ -10,15 +10,9 @@ from pydantic_core import ErrorDetails
 from t5serve.engine.requests import DecodeRequest, Edit, EncodeRequest
 from t5serve.errors import RequestError
 from t5serve_client.errors import brief
+from t5serve_client.nested import nesting_depth
 
 Request = TypeVar("Request", bound=BaseModel)
-
-# The fields that can have an entry for each input, and how deeply the lists of one such entry nest.
-ENTRY_DEPTHS = {
-    **dict.fromkeys(["text", "target", "texts", "input", "inputs", "documents"], 0),
-    **dict.fromkeys(["input_ids", "target_ids", "token_type_ids", "attention_mask"], 1),
-    **dict.fromkeys(["spans", "head_mask", "decoder_head_mask", "cross_attn_head_mask"], 2),
-}
 
 
 def validate(kind: type[Request], fields: Mapping[str, Any]) -> Request:
@@ -28,13 +22,12 @@ def validate(kind: type[Request], fields: Mapping[str, Any]) -> Request:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise _explain(error, fields) from None
+        raise _explain(error, fields, getattr(kind, "entry_depths", {})) from None
 
 
 def _unknown_field(name: str, kind: type[BaseModel]) -> RequestError:
     if kind is DecodeRequest and name in EncodeRequest.model_fields:
-        remedy = "send the ids without their pads" if name == "attention_mask" else "leave it out"
-        return RequestError("invalid_value", f"{name} goes with encode, not with decode.", remedy, param=name)
+        return RequestError("invalid_value", f"{name} goes with encode, not with decode.", "leave it out", param=name)
     known = list(kind.model_fields)
     param = name[:64].encode(errors="replace").decode()
     hint = f"The fields are: {', '.join(known)}."
@@ -43,7 +36,7 @@ def _unknown_field(name: str, kind: type[BaseModel]) -> RequestError:
     return RequestError("invalid_value", f"Unknown field {brief(name)}. {hint}", param=param)
 
 
-def _explain(error: ValidationError, fields: Mapping[str, Any]) -> RequestError:
+def _explain(error: ValidationError, fields: Mapping[str, Any], entry_depths: Mapping[str, int]) -> RequestError:
     details = error.errors(include_url=False)
     field = str(details[0]["loc"][0])
     if field not in fields:
@@ -54,20 +47,20 @@ def _explain(error: ValidationError, fields: Mapping[str, Any]) -> RequestError:
     path, meant = _furthest([detail for detail in details if detail["loc"][0] == field])
 
     index = None
-    place = field + "".join(f"[{step}]" for step in path)
-    if path and field in ENTRY_DEPTHS and _depth(fields[field]) > ENTRY_DEPTHS[field]:
+    subject = field + "".join(f"[{step}]" for step in path)
+    if path and field in entry_depths and nesting_depth(fields[field]) > entry_depths[field]:
         index = path[0]
-        place = f"of {field}" + "".join(f", item {step}," for step in path[1:]).replace(",,", ",")
+        subject = f"of {field}" + "".join(f", item {step}," for step in path[1:]).replace(",,", ",")
 
     if meant[0]["type"] == "string_unicode":
-        cause = f"{place} holds half of a surrogate pair, as an emoji does that was cut in two."
+        cause = f"{subject} holds half of a surrogate pair, as an emoji does that was cut in two."
         return RequestError("invalid_body", cause, "cut texts between code points", param=field, index=index)
-    cause = f"{place} is {brief(meant[0]['input'])}, but {_rule(meant)}."
+    cause = f"{subject} is {brief(meant[0]['input'])}, but {_rule(meant)}."
     return RequestError("invalid_value", cause, param=field, index=index)
 
 
-def _explain_edit(place: int, edit: object) -> RequestError:
-    """It is checked again by itself, which words its fault as that of any other fields."""
+def _explain_edit(index: int, edit: object) -> RequestError:
+    """The error for a bad edit. It is validated again by itself, so that its fields are explained as any others."""
     error = RequestError("invalid_value", f"This is {brief(edit)}, not an object with a site, a layer, and set or add.")
     if isinstance(edit, dict):
         try:
@@ -75,12 +68,12 @@ def _explain_edit(place: int, edit: object) -> RequestError:
         except RequestError as fault:
             error = fault
     error.param = "edits"
-    error.edit = place
+    error.edit = index
     return error
 
 
 def _furthest(details: list[ErrorDetails]) -> tuple[list[int], list[ErrorDetails]]:
-    """A union reports an error for each of its members. The member that read furthest is the one meant."""
+    """Of the errors of a union's members, those of the member that read furthest, which is the one meant."""
     paths = []
     for detail in details:
         paths.append([step for step in detail["loc"] if isinstance(step, int)])
@@ -91,7 +84,7 @@ def _furthest(details: list[ErrorDetails]) -> tuple[list[int], list[ErrorDetails
 
 
 def _rule(details: list[ErrorDetails]) -> str:
-    """pydantic says "Input should be a valid list". Several such messages make one rule."""
+    """Join pydantic's messages, such as "Input should be a valid list", into one rule."""
     rules: list[str] = []
     for detail in details:
         rule = detail["msg"].partition(" should ")[2].replace(" after validation", "")
@@ -100,11 +93,3 @@ def _rule(details: list[ErrorDetails]) -> str:
         if rule not in rules:
             rules.append(rule)
     return f"it should {' or '.join(rules)}"
-
-
-def _depth(value: object) -> int:
-    depth = 0
-    while isinstance(value, list):
-        depth += 1
-        value = next(iter(value), None)
-    return depth

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from starlette.types import Receive
 
 from t5serve.errors import Code, RequestError
-from t5serve.http.admission import Reservation
+from t5serve.http.admission import Admission, Reservation
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -30,14 +30,15 @@ _threads = [ThreadPoolExecutor(1, "bodies") for _ in SIZE_CLASSES]
 class RequestContext:
     """What the middleware and a route share of one request. It is `request.state.context`."""
 
-    def __init__(self, given_id: str, memory: Reservation, receive: Receive) -> None:
+    def __init__(self, given_id: str, admission: Admission, receive: Receive) -> None:
         self.id = given_id if REQUEST_ID.fullmatch(given_id) else os.urandom(8).hex()
-        self.memory = memory
+        self.admission = admission
+        self.memory = Reservation(admission.budget)
 
         # For the log and the headers, also of a request that fails.
         self.start = time.perf_counter()
         self.timings: dict[str, float] = {}  # in seconds
-        self.num_tokens = 0
+        self.num_tokens = 0  # pads included
         self.num_unknown = 0
         self.unknown_share = 0.0
         self.error_code: Code | None = None

@@ -51,18 +51,18 @@ def check_device(device: str, precision: Precision) -> None:
     if device.startswith("cuda"):
         try:
             find_gpu(device, precision)
-        except NoCuda as obstacle:
-            raise _refusal(device, obstacle) from None
+        except NoCuda as reason:
+            raise _cuda_error(device, reason) from None
 
 
 def open_session(bundle: Bundle, options: DeviceOptions) -> Session:
     if options.device != "cpu":
         try:
             return load_on(Cuda(bundle.manifest, options), bundle)
-        except NoCuda as obstacle:
+        except NoCuda as reason:
             if options.device != "auto":
-                raise _refusal(options.device, obstacle) from None
-            log.info("Device: cpu, because %s", obstacle)
+                raise _cuda_error(options.device, reason) from None
+            log.info("Device: cpu, because %s", reason)
     return load_on(Cpu(options), bundle)
 
 
@@ -76,6 +76,11 @@ def load_on(device: Device, bundle: Bundle) -> Session:
         graph = Graph(bundle, DECODER, decoding.precision, device)
         bias = read_bias(bundle, "decoder", decoding.architecture)
         decoder = DecoderGraph(graph, decoding.architecture, bias, tiling)
+        if device.tuning.cache_tokens is not None:
+            try:
+                decoder.reserve_cache(device.tuning.cache_tokens)
+            except MemoryError:
+                raise NoCuda("its memory ran out while the KV cache was being reserved.") from None
     kernels = device.kernels.instruction_set if device.kernels else "stock"
     return Session(encoder, decoder, device.tuning, device.provider, kernels, device.threads)
 
@@ -112,5 +117,5 @@ def probe_error(session: Session, probe: Probe) -> float:
     return float((distances / np.linalg.norm(probe.means, axis=1)).max())
 
 
-def _refusal(device: str, obstacle: NoCuda) -> SetupError:
-    return SetupError(f"--device {device} was asked for, but {obstacle}")
+def _cuda_error(device: str, reason: NoCuda) -> SetupError:
+    return SetupError(f"--device {device} was asked for, but {reason}")

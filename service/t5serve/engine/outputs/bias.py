@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from t5serve.bundle.folder import BIAS, Bundle
 from t5serve.bundle.manifest import Architecture
-from t5serve.engine.cost import Cost
+from t5serve.engine.cost import MemoryEstimate
 from t5serve.engine.requests import BiasRequest, select
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Floats
@@ -91,13 +91,13 @@ def no_bias_error(arch: Architecture, param: str | None = None) -> RequestError:
     return RequestError("unsupported_output", cause, param=param)
 
 
-def bias_cost(request: BiasRequest, arch: Architecture, by_stack: dict[str, BiasTables]) -> Cost:
+def bias_memory(request: BiasRequest, arch: Architecture, by_stack: dict[str, BiasTables]) -> MemoryEstimate:
     _, table_indices, heads = _selected(request, arch, by_stack)
     num_queries = request.query_length or 0
     num_keys = request.key_length or num_queries
     num_maps = len(table_indices) * len(heads)
     num_values = num_maps * arch.num_buckets + (2 + num_maps) * num_queries * num_keys
-    return Cost(num_values=num_values, remedies=["lower query_length or key_length", "select fewer heads"])
+    return MemoryEstimate(num_values=num_values, remedies=["lower query_length or key_length", "select fewer heads"])
 
 
 def describe_bias(request: BiasRequest, arch: Architecture, by_stack: dict[str, BiasTables]) -> BiasResult:

@@ -1,18 +1,17 @@
 """Check a request's edits against the model and its texts, and give each text its own."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from t5serve.bundle.manifest import Architecture
 from t5serve.engine import requests
+from t5serve.engine.cost import Reserve
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.errors import RequestError
-from t5serve.runtime.arrays import Floats
+from t5serve.runtime.arrays import Floats, Integers
 from t5serve.runtime.edits import Edit
 from t5serve.runtime.packing import tap_width
 from t5serve_client.errors import brief
@@ -20,9 +19,9 @@ from t5serve_client.errors import brief
 TAPS = {"residual": "hidden_states", "head": "head_outputs", "ffn": "ffn_activations"}  # by site
 # An edit for all texts is checked against each of them. This bounds those checks in one request.
 MAX_EDITED_TEXTS = 2**18
-# A turn cannot be stopped, so a text's edits may write at most this many times all of its activations.
+# A step cannot be stopped, so a text's edits may write at most this many times all of its activations.
 MAX_REWRITES = 4
-# A factor and a term in float32, for the text and again for its batch, and the result on the device.
+# A scale and a shift in float32, for the text and again for its batch, and the result on the device.
 BYTES_PER_EDITED_VALUE = 20
 
 
@@ -30,48 +29,43 @@ BYTES_PER_EDITED_VALUE = 20
 class TextEdits:
     edits: Sequence[Edit] = ()
     work: float = 0
-    working_bytes: int = 0  # during its turn
+    working_bytes: int = 0  # during its step
 
 
 NO_EDITS = TextEdits()
 
 
 def read_edits(
-    model: LoadedBundle, asked: Sequence[requests.Edit], lengths: Sequence[int]
+    model: LoadedBundle, requested: Sequence[requests.Edit], lengths: Sequence[int], reserve: Reserve | None
 ) -> tuple[list[TextEdits], int]:
-    """Each text's edits, and the bytes that all of them will take."""
-    num_checks = sum(len(lengths) if edit.input is None else 1 for edit in asked)
+    """Each text's edits, and the bytes that applying them will take."""
+    num_checks = sum(len(lengths) if edit.input is None else 1 for edit in requested)
     if num_checks > MAX_EDITED_TEXTS:
         cause = f"The texts have {num_checks} edits between them, and the limit is {MAX_EDITED_TEXTS}."
         raise RequestError("too_many_inputs", cause, "send them in several requests", param="edits")
 
     by_text: list[list[Edit]] = [[] for _ in lengths]
-    num_bytes = 0
-    for place, stated in enumerate(asked):
-        with _blaming(place):
-            if stated.site == "ffn":
-                model.check_ffn_is_true("edits")
-            edit = _check_against_model(stated, model.arch)
-            extremes = (min(stated.positions), max(stated.positions)) if stated.positions else (0, 0)
-            for index in _edited_texts(stated, len(lengths)):
-                _check_against_text(stated, extremes, index, lengths[index])
-                by_text[index].append(edit)
-        num_bytes += edit.values.nbytes
-    weighed = [_weigh(model, edits, index, lengths[index]) for index, edits in enumerate(by_text)]
-    return weighed, num_bytes + _bytes_at_once(model, weighed, lengths)
+    for edit_index, requested_edit in enumerate(requested):
+        try:
+            indices = _edited_texts(requested_edit, len(lengths))
+            edit = _read_edit(model, requested_edit, {index: lengths[index] for index in indices})
+        except RequestError as error:
+            error.param = "edits"
+            error.edit = edit_index
+            raise
+        if reserve is not None:
+            reserve(edit.values.nbytes)
+        for index in indices:
+            by_text[index].append(edit)
+    texts = [_estimate(model, edits, index, lengths[index]) for index, edits in enumerate(by_text)]
+    return texts, _bytes_at_once(model, texts, lengths)
 
 
-@contextmanager
-def _blaming(place: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        error.param = "edits"
-        error.edit = place
-        raise
-
-
-def _check_against_model(edit: requests.Edit, arch: Architecture) -> Edit:
+def _read_edit(model: LoadedBundle, edit: requests.Edit, lengths: Mapping[int, int]) -> Edit:
+    """Check an edit against the model and its texts. `lengths` are those texts', by their indices."""
+    arch = model.arch
+    if edit.site == "ffn":
+        model.check_ffn_is_true("edits")
     [layer] = requests.select([edit.layer], arch.num_layers, "layer")
     site = f"{TAPS[edit.site]}.{layer}"
     width = tap_width(site, arch)
@@ -81,12 +75,16 @@ def _check_against_model(edit: requests.Edit, arch: Architecture) -> Edit:
     if edit.head is not None:
         [head] = requests.select([edit.head], arch.num_heads, "head")
         columns = slice(head * arch.d_kv, (head + 1) * arch.d_kv)
+    values = _read_values(edit, columns.stop - columns.start)
 
+    first_index_by_length: dict[int, int] = {}  # texts of one length pass or fail alike
+    for index, length in lengths.items():
+        first_index_by_length.setdefault(length, index)
     positions = None
     if edit.positions is not None:
-        # Any that int64 cannot hold is out of range, which the check against a text will say.
-        positions = np.array(edit.positions, object).clip(-(2**62), 2**62).astype(np.int64)
-    values = _read_values(edit, columns.stop - columns.start)
+        positions = _read_positions(edit.positions, first_index_by_length)
+    elif rows := _rows(edit):
+        _check_row_for_each_token(len(rows), first_index_by_length)
     return Edit(site, width, columns, positions, values, adds=edit.add is not None)
 
 
@@ -105,7 +103,7 @@ def _read_values(edit: requests.Edit, width: int) -> Floats:
 
 
 def _rows(edit: requests.Edit) -> Sequence[Sequence[float]]:
-    """None of them if the edit has one vector for every position."""
+    """The edit's rows of values, or none if it has one vector for every position."""
     values: Any = edit.set or edit.add
     return values if isinstance(values[0], list) else ()
 
@@ -118,22 +116,29 @@ def _edited_texts(edit: requests.Edit, num_texts: int) -> Sequence[int]:
     return [edit.input]
 
 
-def _check_against_text(edit: requests.Edit, extremes: tuple[int, int], index: int, length: int) -> None:
-    """`extremes` are its lowest position and its highest."""
-    if edit.positions is None:
-        if (rows := _rows(edit)) and len(rows) != length:
-            cause = f"has {length} tokens, and there are {len(rows)} rows of values."
+def _read_positions(listed: list[int], first_index_by_length: Mapping[int, int]) -> Integers:
+    extremes = (min(listed), max(listed))
+    for length, index in first_index_by_length.items():
+        for position in extremes:
+            if not -length <= position < length:
+                cause = f"has {length} tokens, and positions has {brief(position)}."
+                raise RequestError("invalid_value", cause, f"use {-length} to {length - 1}", index=index)
+    positions = np.array(listed, np.int64)
+    for length, index in first_index_by_length.items():
+        if np.bincount(positions % length).max() > 1:
+            cause = f"has {length} tokens, and positions names one of them twice."
+            raise RequestError("invalid_value", cause, index=index)
+    return positions
+
+
+def _check_row_for_each_token(num_rows: int, first_index_by_length: Mapping[int, int]) -> None:
+    for length, index in first_index_by_length.items():
+        if num_rows != length:
+            cause = f"has {length} tokens, and there are {num_rows} rows of values."
             raise RequestError("invalid_value", cause, "give a row for each", "list the positions", index=index)
-        return
-    for position in extremes:
-        if not -length <= position < length:
-            cause = f"has {length} tokens, and positions has {brief(position)}."
-            raise RequestError("invalid_value", cause, f"use {-length} to {length - 1}", index=index)
-    if len({position % length for position in edit.positions}) < len(edit.positions):
-        raise RequestError("invalid_value", f"has {length} tokens, and positions names one of them twice.", index=index)
 
 
-def _weigh(model: LoadedBundle, edits: list[Edit], index: int, length: int) -> TextEdits:
+def _estimate(model: LoadedBundle, edits: list[Edit], index: int, length: int) -> TextEdits:
     arch = model.arch
     num_written = 0
     num_rows: dict[str, int] = defaultdict(int)  # by site
@@ -151,7 +156,7 @@ def _weigh(model: LoadedBundle, edits: list[Edit], index: int, length: int) -> T
 
 
 def _bytes_at_once(model: LoadedBundle, texts: Sequence[TextEdits], lengths: Sequence[int]) -> int:
-    """In as many of the request's batches as can run at once."""
+    """The edits' memory in as many of the request's batches as can run at once."""
     tuning = model.session.tuning
     num_tokens = tuning.num_bulk_batches * max(tuning.max_batch_tokens, *lengths)
     most_per_token = max(text.working_bytes // length for text, length in zip(texts, lengths, strict=True))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from t5serve.engine.cost import FEWER_TEXTS, LABEL_BYTES_PER_INPUT, Charge, Cost
+from t5serve.engine.cost import BYTES_PER_TASK, FEWER_TEXTS, MemoryEstimate, Reserve
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import FEWER_HEADS
 from t5serve.engine.outputs.plan import EncodePlan, InputText
@@ -21,27 +21,31 @@ from t5serve.runtime.packing import tap_width
 from t5serve_client.results import EncodeResult
 
 
-def plan_encode(model: LoadedBundle, request: EncodeRequest, charge: Charge | None) -> tuple[list["EncodeTask"], Cost]:
+def plan_encode(
+    model: LoadedBundle, request: EncodeRequest, reserve: Reserve | None
+) -> tuple[list["EncodeTask"], MemoryEstimate]:
     """Tokenize and check a request. Nothing here runs the model."""
     plan = EncodePlan(model, request, choose_outputs(request))
-    inputs = model.reader.read(request, plan.prompt, charge, offers_windows=True)
+    inputs = model.reader.read(request, plan.prompt, reserve, offers_windows=True)
     head_masks = read_head_masks(request.head_mask, model.arch, len(inputs), "head_mask")
     tasks = []
-    cost = Cost(dtype=request.dtype, remedies=[FEWER_TEXTS, FEWER_HEADS] if selects_heads(request) else [FEWER_TEXTS])
+    remedies = (FEWER_TEXTS, FEWER_HEADS) if selects_heads(request) else (FEWER_TEXTS,)
+    memory = MemoryEstimate(dtype=request.dtype, inputs=inputs, remedies=remedies)
     edits = [NO_EDITS] * len(inputs)
     if request.edits:
-        edits, cost.working_bytes = read_edits(model, request.edits, [len(tokens.ids) for tokens in inputs])
+        edits, memory.working_bytes = read_edits(model, request.edits, [len(tokens.ids) for tokens in inputs], reserve)
     for index, tokens in enumerate(inputs):
+        if reserve is not None:
+            reserve(BYTES_PER_TASK)
         key_mask = None if request.padding == "attended" else tokens.mask
         task = EncodeTask(plan, InputText(index, tokens, key_mask, head_masks[index]), edits[index])
         tasks.append(task)
-        cost.num_values += task.num_values
-        cost.label_bytes += LABEL_BYTES_PER_INPUT + model.tokenizer.described_bytes(tokens)
+        memory.num_values += task.num_values
     if len(tasks) > 1:
         find_repeats(tasks)
     if tasks[0].text.taps:
-        cost.working_bytes += _tapped_bytes(model, tasks)
-    return tasks, cost
+        memory.working_bytes += _tapped_bytes(model, tasks)
+    return tasks, memory
 
 
 def find_repeats(tasks: Sequence["EncodeTask"]) -> None:
@@ -52,7 +56,7 @@ def find_repeats(tasks: Sequence["EncodeTask"]) -> None:
 
 
 def merge_repeats(tasks: Sequence[Task[Any]]) -> None:
-    """Of equal inputs, only the first is encoded. Requests share nothing, or one caller could time another's texts."""
+    """Encode only the first of equal inputs. Requests share nothing, or one caller could time another's texts."""
     originals: dict[int, EncodeTask] = {}
     for task in tasks:
         if isinstance(task, EncodeTask) and (original := originals.setdefault(task.input_key, task)) is not task:
@@ -118,7 +122,7 @@ class EncodeTask(Task[EncodeResult]):
         self.num_pads = len(text.tokens.ids) - num_real
 
     def identity(self) -> Hashable:
-        """Two tasks of one request have the same tensors if this is equal."""
+        """A key that is equal for two tasks of one request only if their tensors will be."""
         tokens = self._tokens
         arrays = [tokens.ids, tokens.type_ids, tokens.mask, self.text.head_mask]
         spans = None
@@ -129,13 +133,13 @@ class EncodeTask(Task[EncodeResult]):
         return (spans, edits, *(None if array is None else array.tobytes() for array in arrays))
 
     def add_repeat(self, repeat: "EncodeTask") -> None:
-        """The repeat takes no turn of its own. It gets a copy of this task's tensors."""
+        """Give an equal task a copy of this one's tensors, in place of a step of its own."""
         self._repeats.append(repeat)
         self.add_work(self._plan.model.work.host(self.num_values // 4))  # copying a value is quicker than making one
         self.num_tokens += repeat.num_tokens
         self.num_pads += repeat.num_pads
         repeat.num_tokens = repeat.num_pads = 0
-        repeat.turn = None
+        repeat.step = None
 
     def after_encoder(self, activations: Activations) -> None:
         tensors = Tensors(self._shapes, self._plan.request.dtype, self.index)
@@ -147,13 +151,13 @@ class EncodeTask(Task[EncodeResult]):
 
     def finish(self, tensors: dict[str, Any]) -> None:
         self._tensors = tensors
-        self.turn = None
+        self.step = None
 
     def result(self) -> EncodeResult:
         tokens = self._tokens
         return EncodeResult(
             **vars(self._plan.model.tokenizer.describe(tokens)),
-            truncated=tokens.cut_off is not None,
+            truncated=tokens.truncated_range is not None,
             attention_mask=None if tokens.mask is None else tokens.mask.astype(int).tolist(),
             **self._tensors,
         )

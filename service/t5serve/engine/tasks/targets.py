@@ -40,15 +40,16 @@ def read_targets(
 
 def read_candidates(candidates: list[int | str], tokenizer: Tokenizer) -> Integers:
     ids = []
-    for place, candidate in enumerate(candidates):
+    for index, candidate in enumerate(candidates):
+        subject = f"candidates[{index}] is {brief(candidate)}"
         id_ = candidate if isinstance(candidate, int) else tokenizer.single_token(candidate)
         if id_ is None:
-            cause = f"candidates[{place}] is {brief(candidate)}, which is not one token of this model."
-            raise RequestError(
-                "invalid_value", cause, "give its first piece", "score it as a target", param="candidates"
-            )
+            pieces = tokenizer.list_pieces(str(candidate))
+            cause = f"{subject}, which is not one token of this model: it is written as {pieces}."
+            remedies = ("give the id of the piece that you mean", "score it as a target")
+            raise RequestError("invalid_value", cause, *remedies, param="candidates")
         if not 0 <= id_ < tokenizer.vocab_size:
-            cause = f"candidates[{place}] is {brief(id_)}, outside this model's 0 to {tokenizer.vocab_size - 1}."
+            cause = f"{subject}, outside this model's 0 to {tokenizer.vocab_size - 1}."
             raise RequestError("invalid_value", cause, param="candidates")
         ids.append(id_)
     return np.array(ids, np.int64)

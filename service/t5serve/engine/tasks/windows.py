@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from t5serve.engine.cost import ARRAY_BYTES_PER_TOKEN, FEWER_TEXTS, LABEL_BYTES_PER_INPUT, Charge, Cost
+from t5serve.engine.cost import ARRAY_BYTES_PER_TOKEN, FEWER_TEXTS, MemoryEstimate, Reserve
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.plan import EncodePlan, InputText
 from t5serve.engine.outputs.pooling import normalize
@@ -16,14 +16,16 @@ from t5serve.engine.requests import EncodeRequest, as_list
 from t5serve.engine.tasks.encode import EncodeTask, find_repeats
 from t5serve.engine.tasks.interventions import read_head_masks
 from t5serve.engine.text.tokenizer import Tokens
-from t5serve.engine.text.windows import Window, WindowCutter, options_against_windows
+from t5serve.engine.text.windows import Window, WindowSplitter, options_against_windows
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Floats
 from t5serve_client.errors import Remedy
 from t5serve_client.results import EncodeResult
 
 
-def plan_windows(model: LoadedBundle, request: EncodeRequest, charge: Charge | None) -> tuple[list["WindowTask"], Cost]:
+def plan_windows(
+    model: LoadedBundle, request: EncodeRequest, reserve: Reserve | None
+) -> tuple[list["WindowTask"], MemoryEstimate]:
     """Tokenize and check a request that has `window`. Nothing here runs the model."""
     if others := options_against_windows(request):
         cause = f"{others[0]} cannot go with window, which cuts a text and gives one pooled vector for each part."
@@ -32,22 +34,23 @@ def plan_windows(model: LoadedBundle, request: EncodeRequest, charge: Charge | N
     as_texts = request.model_copy(update={"normalize": False, "dtype": "float32"})
     plan = EncodePlan(model, as_texts, [embedding])
     head_masks = read_head_masks(request.head_mask, model.arch, len(as_list(request.text or "")), "head_mask")
-    cutter = WindowCutter(request.overlap or 0, model.limits, "text")
+    splitter = WindowSplitter(request.overlap or 0, model.limits, "text")
 
     tasks = []
-    cost = Cost(dtype=request.dtype, remedies=[FEWER_TEXTS, Remedy("raise {}", "window")])
-    for index, (tokens, windows) in enumerate(model.reader.read_windows(request, plan.prompt, cutter)):
+    inputs: list[Tokens] = []
+    memory = MemoryEstimate(dtype=request.dtype, inputs=inputs, remedies=[FEWER_TEXTS, Remedy("raise {}", "window")])
+    for index, (tokens, windows) in enumerate(model.reader.read_windows(request, plan.prompt, splitter)):
         whole = WindowedText(model, request, index, tokens, windows)
-        if charge is not None:
-            charge((len(tokens.ids) + int(whole.lengths.sum())) * ARRAY_BYTES_PER_TOKEN)
+        if reserve is not None:
+            reserve((len(tokens.ids) + int(whole.lengths.sum())) * ARRAY_BYTES_PER_TOKEN)
         for window_index, window in enumerate(windows):
             ids = tokens.ids[window.positions]
             tasks.append(WindowTask(plan, InputText(index, Tokens(ids), None, head_masks[index]), whole, window_index))
-        cost.num_values += sum(map(math.prod, whole.shapes.values()))
-        cost.label_bytes += len(windows) * LABEL_BYTES_PER_INPUT + model.tokenizer.described_bytes(tokens)
-        cost.working_bytes += 4 * math.prod(whole.shapes["window_embeddings"])
+        memory.num_values += sum(map(math.prod, whole.shapes.values()))
+        inputs.append(tokens)
+        memory.working_bytes += 4 * math.prod(whole.shapes["window_embeddings"])
     find_repeats(tasks)
-    return tasks, cost
+    return tasks, memory
 
 
 class WindowedText:
@@ -71,7 +74,7 @@ class WindowedText:
         self._write("window_embeddings", vector, at=window_index)
 
     def result(self) -> EncodeResult:
-        """This cannot fail: a mean is no larger than the vectors, and those have been checked."""
+        """Average the windows. That cannot fail: a mean is no larger than the vectors, and those were checked."""
         self._write("embedding", (self.lengths / self.lengths.sum()) @ self._vectors)
         described = self._tokenizer.describe(self.tokens)
         return EncodeResult(**vars(described), truncated=False, window_offsets=self._offsets, **self._tensors.arrays)
@@ -89,7 +92,7 @@ def _characters_of(window: Window, tokens: Tokens) -> list[int]:
 
 
 class WindowTask(EncodeTask):
-    """The first window stands for its text: it gives the result, and counts the unknown tokens."""
+    """Encodes one window. A text's first window also gives its result, and counts its unknown tokens."""
 
     def __init__(self, plan: EncodePlan, window: InputText, whole: WindowedText, window_index: int) -> None:
         super().__init__(plan, window)
@@ -101,7 +104,7 @@ class WindowTask(EncodeTask):
 
     def finish(self, tensors: dict[str, Any]) -> None:
         self._whole.add(self._window_index, tensors["embedding"])
-        self.turn = None
+        self.step = None
 
     def result(self) -> EncodeResult:
         return self._whole.result()

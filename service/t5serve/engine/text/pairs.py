@@ -10,7 +10,7 @@ import tokenizers
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.requests import RerankRequest
 from t5serve.engine.text.reader import ADD_TRUNCATE
-from t5serve.engine.text.windows import ADD_WINDOW, WindowCutter, refuse_lone_overlap
+from t5serve.engine.text.windows import ADD_WINDOW, WindowSplitter, refuse_lone_overlap
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Integers
 from t5serve_client.errors import Remedy
@@ -25,7 +25,7 @@ class Pair:
     type_ids: Integers | None = None
 
     def ids_read(self, parts: list[Integers], *, with_query: bool) -> Integers:
-        """Each token once, however many of the parts have it."""
+        """The ids that the parts read, with each token counted once."""
         is_read = np.zeros(len(self.ids), bool)
         is_read[np.concatenate(parts)] = True
         if with_query:
@@ -53,7 +53,7 @@ def _as_slice(positions: Integers) -> slice:
 
 
 def _tokens_ending_in(encoding: tokenizers.Encoding, start: int, end: int) -> Integers:
-    """A binary search: all offsets of a huge text would hold the GIL for a second."""
+    """The tokens that end in a range of characters. It bisects, since all offsets of a huge text take a second."""
 
     def end_of(position: int) -> int:
         offsets = encoding.token_to_chars(position)
@@ -64,15 +64,15 @@ def _tokens_ending_in(encoding: tokenizers.Encoding, start: int, end: int) -> In
     return positions[bisect_right(positions, start, key=end_of) : bisect_right(positions, end, key=end_of)]
 
 
-class DocumentCutter:
-    """Only the document is ever cut, never the query or what follows."""
+class DocumentSplitter:
+    """Truncates a document or splits it into windows. The query and the template are always kept whole."""
 
     def __init__(self, model: LoadedBundle, request: RerankRequest) -> None:
         if request.overlap is not None and request.window is None:
             refuse_lone_overlap()
         self._request = request
         self._truncate = model.limits.truncate if request.truncate is None else request.truncate
-        self._windows = WindowCutter(request.overlap or 0, model.limits, "texts")
+        self._windows = WindowSplitter(request.overlap or 0, model.limits, "texts")
         self._max_length = model.reader.max_pair_length
         is_servers_limit = model.manifest.classifier is None or self._max_length != model.manifest.classifier.max_length
         self._longer_limit = model.reader.longer_limit(self._max_length) if is_servers_limit else []
@@ -95,7 +95,7 @@ class DocumentCutter:
         kept = np.delete(np.arange(len(pair.ids)), slice(start + num_kept, stop))
         if request.window is None:
             return [kept]
-        windows = self._windows.cut(index, len(kept), slice(start, start + num_kept), min(request.window, room))
+        windows = self._windows.split(index, len(kept), slice(start, start + num_kept), min(request.window, room))
         return [kept[window.positions] for window in windows]
 
     def _too_long(self, index: int, num_tokens: int, room: int) -> RequestError:

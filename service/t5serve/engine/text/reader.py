@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from t5serve.bundle.manifest import Manifest, SentenceModel
-from t5serve.engine.cost import ARRAY_BYTES_PER_TOKEN, Charge
+from t5serve.engine.cost import ARRAY_BYTES_PER_TOKEN, Reserve
 from t5serve.engine.limits import Limits
 from t5serve.engine.requests import EncodeRequest, as_list
 from t5serve.engine.text.ids import read_ids
 from t5serve.engine.text.tokenizer import Tokenizer, Tokens
-from t5serve.engine.text.windows import ADD_WINDOW, Window, WindowCutter, options_against_windows, refuse_lone_overlap
+from t5serve.engine.text.windows import ADD_WINDOW, Window, WindowSplitter, options_against_windows, refuse_lone_overlap
 from t5serve.errors import RequestError, raise_limit
 from t5serve_client.errors import Remedy, brief
 
@@ -28,9 +28,9 @@ class InputReader:
         self.max_pair_length = min(self.max_length, classifiers_limit or self.max_length)
 
     def read(
-        self, request: EncodeRequest, prompt: str, charge: Charge | None, *, offers_windows: bool = False
+        self, request: EncodeRequest, prompt: str, reserve: Reserve | None, *, offers_windows: bool = False
     ) -> list[Tokens]:
-        """Each input is charged as it is read: padded, its tokens can take thousands of times its size."""
+        """Tokenize and pad the inputs, reserving memory for each: padded, it can take thousands of times its size."""
         if (request.text is None) == (request.input_ids is None):
             raise RequestError("invalid_value", 'Give either text or input_ids, as in {"text": "Hello"}.', param="text")
         if request.overlap is not None:
@@ -44,13 +44,13 @@ class InputReader:
         for tokens in unpadded:
             if request.pad_to is not None:
                 tokens = self._tokenizer.pad(tokens, request.pad_to)
-            if charge is not None:
-                charge(len(tokens.ids) * ARRAY_BYTES_PER_TOKEN)
+            if reserve is not None:
+                reserve(len(tokens.ids) * ARRAY_BYTES_PER_TOKEN)
             inputs.append(tokens)
         return inputs
 
     def read_windows(
-        self, request: EncodeRequest, prompt: str, cutter: WindowCutter
+        self, request: EncodeRequest, prompt: str, splitter: WindowSplitter
     ) -> Iterator[tuple[Tokens, list[Window]]]:
         """Each whole text, and its windows."""
         assert request.window is not None
@@ -72,7 +72,7 @@ class InputReader:
             if num_others >= request.window:
                 cause = f"window is {request.window}, and the special tokens and any prompt take {num_others} of that."
                 raise RequestError("invalid_value", cause, "raise it", param="window")
-            yield tokens, cutter.cut(index, len(ids), own, request.window - num_others)
+            yield tokens, splitter.split(index, len(ids), own, request.window - num_others)
 
     def prompt(self, request: EncodeRequest) -> str:
         name = request.prompt_name
@@ -115,8 +115,8 @@ class InputReader:
                 raise _no_tokens(index)
             if len(ids) <= max_length:
                 yield self._tokenizer.whole(encoding, ids, prompt)
-            elif truncate and (cut := self._tokenizer.cut(encoding, ids, max_length, prompt)):
-                yield cut
+            elif truncate and (truncated := self._tokenizer.cut(encoding, ids, max_length, prompt)):
+                yield truncated
             else:
                 longer_limit = self.longer_limit(max_length, padded=request.pad_to == max_length)
                 if prompt and (prompt_length := self._tokenizer.prompt_length(prompt)) >= max_length:

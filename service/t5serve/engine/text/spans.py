@@ -50,8 +50,10 @@ def span_rows(index: int, text: str, tokens: Tokens, spans: list[Span], longer_l
         start, end = span
         if not 0 <= start < end <= len(text):
             raise refuse(span, f"must have 0 <= start < end <= {len(text)}, the text's length in code points")
-        if tokens.cut_off and start < tokens.cut_off[1] and end > tokens.cut_off[0]:
-            raise refuse(span, f"reaches what was cut off, {list(tokens.cut_off)}", "split the text", *longer_limit)
+        if tokens.truncated_range and start < tokens.truncated_range[1] and end > tokens.truncated_range[0]:
+            raise refuse(
+                span, f"reaches what was cut off, {list(tokens.truncated_range)}", "split the text", *longer_limit
+            )
         first = ends.searchsorted(start, "right")
         last = starts.searchsorted(end) - 1
         if first > last:

@@ -1,6 +1,5 @@
-"""Turn texts into token ids, and cut those that are too long as transformers does."""
+"""Turn texts into token ids, and truncate those that are too long as transformers does."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from t5serve.bundle.folder import TARGET_TOKENIZER, TOKENIZER, Bundle
 from t5serve.runtime.arrays import Integers, Mask
+from t5serve_client.errors import brief
 from t5serve_client.results import TokenizeResult
 
 # Texts are tokenized in groups of up to this many characters, so that a refusal, or a caller that leaves, stops the
@@ -25,7 +25,7 @@ class Tokens:
     ids: Integers  # [n]
     offsets: Integers | None = None  # [n, 2], in code points; None if the caller sent ids
     type_ids: Integers | None = None  # [n], each token's segment
-    cut_off: tuple[int, int] | None = None  # the characters of the tokens that truncation dropped
+    truncated_range: tuple[int, int] | None = None  # the characters of the tokens that truncation dropped
     mask: Mask | None = None  # [n], False on pads; None if the request has neither pad_to nor attention_mask
 
     @property
@@ -44,10 +44,10 @@ class Tokens:
 
 
 class Tokenizer:
-    """Safe to share between threads: cutting is done here, never by changing the library's settings."""
+    """Wraps the `tokenizers` library. It truncates and pads without changing any setting, so threads can share it."""
 
     def __init__(self, bundle: Bundle, *, target: bool = False) -> None:
-        """`target` asks for the decoder's."""
+        """Load the encoder's tokenizer, or with `target` the decoder's."""
         manifest = bundle.manifest
         self._settings = manifest.tokenization
         if target:
@@ -60,10 +60,9 @@ class Tokenizer:
         # An embedding table is often a little longer than the vocabulary.
         names = [self._backend.id_to_token(id_) or f"<unused_{id_}>" for id_ in range(self.vocab_size)]
         self._names = np.array(names, object)
-        self._label_bytes = np.array([_label_bytes(name, id_) for id_, name in enumerate(names)])
 
     def split(self, texts: Sequence[str], prefix: str = "", suffix: str = "") -> Iterator[tokenizers.Encoding]:
-        """Each text is tokenized as one string with the prefix and the suffix."""
+        """Tokenize each text as one string with the prefix and the suffix."""
         if len(texts) == 1 and len(only := prefix + texts[0] + suffix) < QUERY_CHARACTERS:
             yield self._backend.encode(only)
             return
@@ -86,7 +85,7 @@ class Tokenizer:
         return Tokens(ids, _within_text(encoding.offsets[: len(ids)], prompt))
 
     def cut(self, encoding: tokenizers.Encoding, ids: Integers, max_length: int, prompt: str = "") -> Tokens | None:
-        """Drops tokens of the text, never those that the tokenizer put around it. None if that is not enough."""
+        """Drop tokens of the text, never those that the tokenizer put around it. None if that is not enough."""
         droppable = np.flatnonzero(~self._is_added(encoding, len(ids)))
         excess = len(ids) - max_length
         if excess > len(droppable):
@@ -94,12 +93,14 @@ class Tokenizer:
         dropped = droppable[:excess] if self._settings.truncation_side == "left" else droppable[-excess:]
         kept = np.delete(np.arange(len(ids)), dropped)
 
-        def offsets(places: Integers) -> Integers:
-            """Token by token: all offsets of a huge text would hold the GIL for a second."""
-            return _within_text([encoding.token_to_chars(place) or (0, 0) for place in places.tolist()], prompt)
+        def offsets(positions: Integers) -> Integers:
+            """Fetch offsets one by one: all those of a huge text would hold the GIL for a second."""
+            return _within_text(
+                [encoding.token_to_chars(position) or (0, 0) for position in positions.tolist()], prompt
+            )
 
         first_dropped, last_dropped = offsets(dropped[[0, -1]]).tolist()
-        return Tokens(ids[kept], offsets(kept), cut_off=(first_dropped[0], last_dropped[1]))
+        return Tokens(ids[kept], offsets(kept), truncated_range=(first_dropped[0], last_dropped[1]))
 
     def pad(self, tokens: Tokens, length: int) -> Tokens:
         num_pads = length - len(tokens.ids)
@@ -113,11 +114,24 @@ class Tokenizer:
         return padded
 
     def single_token(self, name: str) -> int | None:
-        """The id of a text of one token, such as `true`, or else of a piece of the vocabulary, such as `▁`."""
+        """The id of a text that is one token, such as `true`, or of a piece that is no text, such as `▁`.
+
+        T5 writes the text `0` as `▁` and `0`. The piece `0` starts no word, so it is not what that text means.
+        """
         ids = self._backend.encode(name, add_special_tokens=False).ids
-        is_one_token = len(ids) == 1 and ids[0] != self._settings.unknown_id
-        id_: int | None = ids[0] if is_one_token else self._backend.token_to_id(name)
+        if len(ids) == 1 and ids[0] != self._settings.unknown_id:
+            id_: int | None = ids[0]
+        else:
+            id_ = self._backend.token_to_id(name)
+            if id_ is not None and self._backend.decode([id_], skip_special_tokens=True) == name:
+                return None
         return id_ if id_ is not None and id_ < self.vocab_size else None
+
+    def list_pieces(self, text: str) -> str:
+        """For an error: the first pieces of a text, with their ids."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        pieces = [f"{brief(piece)} (id {id_})" for piece, id_ in zip(encoding.tokens[:4], encoding.ids, strict=False)]
+        return " + ".join(pieces) + (" + ..." if len(encoding) > len(pieces) else "") or "no token at all"
 
     def is_ordinary_id(self, id_: int) -> bool:
         return id_ < self.vocab_size and id_ not in self._backend.get_added_tokens_decoder()
@@ -134,7 +148,7 @@ class Tokenizer:
         return int(np.count_nonzero(ids == self._settings.unknown_id))
 
     def prompt_length(self, prompt: str) -> int:
-        """As sentence-transformers counts it: the prompt tokenized alone, less the end token."""
+        """A prompt's length as sentence-transformers counts it: tokenized alone, less the end token."""
         [encoding] = self.split([prompt])
         return len(encoding) - sum(encoding.special_tokens_mask[-1:])
 
@@ -152,27 +166,12 @@ class Tokenizer:
             unknown_tokens=self.count_unknown(tokens.ids),
         )
 
-    def described_bytes(self, tokens: Tokens) -> int:
-        """A close upper bound on the size of `describe(tokens)` as text, with an attention mask."""
-        per_token = 0 if tokens.mask is None else len("1,")
-        if tokens.offsets is not None:
-            per_token += len("[,],") + 2 * len(str(tokens.offsets.max()))
-        return int(self._label_bytes[tokens.ids].sum()) + per_token * len(tokens.ids)
-
     def _is_added(self, encoding: tokenizers.Encoding, length: int) -> NDArray[np.bool_]:
         """Which tokens the tokenizer put around the text. Their ids cannot tell: a text can spell `</s>` itself."""
         is_added = np.array(encoding.special_tokens_mask[:length], bool)
         if self._settings.single_end:
             is_added[-1] = True
         return is_added
-
-
-def _label_bytes(name: str, id_: int) -> int:
-    """A token's name and id, in JSON that is itself a string in JSON."""
-    name_bytes = len(name.encode())
-    if not name.isprintable() or '"' in name or "\\" in name:
-        name_bytes = len(json.dumps(json.dumps(name)))
-    return name_bytes + len(f'\\"\\",{id_},')
 
 
 def _groups(texts: Sequence[str], added_to_each: int) -> Iterator[Sequence[str]]:

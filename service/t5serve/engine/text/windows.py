@@ -1,4 +1,4 @@
-"""Cut a long text's tokens into windows, each of which the model reads as a text of its own."""
+"""Split a long text's tokens into windows, each of which the model reads as a text of its own."""
 
 from dataclasses import dataclass
 from typing import NoReturn
@@ -25,8 +25,8 @@ class Window:
     positions: Integers  # of all its tokens: those before the text, its own, and those after the text
 
 
-class WindowCutter:
-    """Cuts the texts of one request, and holds their windows to the limit on inputs."""
+class WindowSplitter:
+    """Splits the texts of one request, and holds their windows to the limit on inputs."""
 
     def __init__(self, overlap: int, limits: Limits, param: str) -> None:
         """`param` is the field that has the texts."""
@@ -35,8 +35,8 @@ class WindowCutter:
         self._param = param
         self._num_windows = 0
 
-    def cut(self, index: int, length: int, text: slice, size: int) -> list[Window]:
-        """Of an input's `length` tokens, `text` is cut into parts of `size`. The others go with every part."""
+    def split(self, index: int, length: int, text: slice, size: int) -> list[Window]:
+        """Split the `text` among an input's `length` tokens into parts of `size`. The others go with every part."""
         if self._overlap >= size:
             cause = f"overlap is {brief(self._overlap)}, and a window holds only {size} tokens of a text."
             raise RequestError("invalid_value", cause, "lower it", Remedy("raise {}", "window"), param="overlap")

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from t5serve.engine.engine import Engine
 from t5serve.errors import RequestError
-from t5serve.http.admission import MemoryBudget, Reservation
+from t5serve.http.admission import Admission
 from t5serve.http.context import RequestContext
 from t5serve.http.errors import STATUS, error_response
 
@@ -31,7 +31,7 @@ class TrackRequests:
     def __init__(self, app: ASGIApp, engine: Engine, routes: set[str]) -> None:
         self._app = app
         self._routes = routes
-        self._budget = MemoryBudget(engine.limits.max_inflight_bytes)
+        self._admission = Admission(engine)
         self._model_id = engine.info.fingerprint.encode()
         registry = engine.metrics.registry
         self._requests = Counter("t5serve_requests", "Requests answered.", ["route", "status"], registry=registry)
@@ -48,7 +48,7 @@ class TrackRequests:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        context = RequestContext(Headers(scope=scope).get("x-request-id", ""), Reservation(self._budget), receive)
+        context = RequestContext(Headers(scope=scope).get("x-request-id", ""), self._admission, receive)
         scope.setdefault("state", {})["context"] = context
         route = self._route_of(scope)
         weight = 0 if route in MONITORING_ROUTES else 1  # so that a scrape of an idle server finds 0

@@ -6,7 +6,6 @@ from t5serve.engine.engine import Engine
 from t5serve.engine.requests import BiasRequest, DecodeRequest, EncodeRequest
 from t5serve.errors import RequestError
 from t5serve.http import openapi, schemas
-from t5serve.http.admission import admit
 from t5serve.http.context import VALUES_PER_CHARACTER, RequestContext
 from t5serve.http.headers import SAFETENSORS, wants_binary
 from t5serve.http.inference import infer, respond_in_json
@@ -39,9 +38,9 @@ def add_model_routes(app: FastAPI, engine: Engine) -> None:
         context.offers_binary = not is_binary
         query = parse_query(BiasRequest, request.query_params)
         await read_body(request, engine.limits.max_body_bytes)
-        cost = engine.bias_cost(query)
-        admit(cost, "safetensors" if is_binary else "json", engine.limits, context.memory)
-        return await context.offload(cost.num_values // VALUES_PER_CHARACTER, _write_bias, engine, query, is_binary)
+        memory = engine.bias_memory(query)
+        context.admission.admit(memory, 0, "safetensors" if is_binary else "json", context.memory)
+        return await context.offload(memory.num_values // VALUES_PER_CHARACTER, _write_bias, engine, query, is_binary)
 
 
 async def _respond(engine: Engine, request: Request, request_type: type[EncodeRequest | DecodeRequest]) -> Response:

@@ -2,7 +2,7 @@
 
 import base64
 import time
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field, field_validator
@@ -23,6 +23,7 @@ from t5serve_client.results import EncodeResult, Tensor
 
 class EmbeddingsRequest(Body):
     model_config = examples({"input": "Hello world"})
+    entry_depths: ClassVar = {"input": 0}
 
     input: Text | NonEmpty[Text] = Field(description="One text or a list of texts. Token arrays are refused.")
     model: str | None = Field(None, description="Ignored: a server has one model.")

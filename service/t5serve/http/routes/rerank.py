@@ -1,7 +1,7 @@
 """Reranking, in the two forms that clients know: text-embeddings-inference's (TEI's) and Cohere's."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -31,6 +31,7 @@ class RerankBody(Body):
         {"query": "Who wrote Faust?", "texts": ["Paris is in France.", "Goethe wrote Faust."]},
         {"query": "Who wrote Faust?", "documents": ["Paris is in France.", "Goethe wrote Faust."], "top_n": 1},
     )
+    entry_depths: ClassVar = {"texts": 0, "documents": 0}
 
     query: Text = Field(description="What is searched for. It is never cut.")
     texts: Many[Text] | None = Field(None, description="The documents to score.")

@@ -1,6 +1,6 @@
 """The embedding routes of text-embeddings-inference (TEI), and its fields of /info, for its clients."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
@@ -25,6 +25,7 @@ DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8":
 
 class EmbedAllBody(Body):
     model_config = examples({"inputs": "Hello world"})
+    entry_depths: ClassVar = {"inputs": 0}
 
     inputs: Text | NonEmpty[Text] | Ids = Field(
         description="One text or a list of texts. Or this model's token ids, or a list of such lists, used as given."

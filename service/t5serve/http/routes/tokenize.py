@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
@@ -26,6 +26,7 @@ class TokenizeBody(Body):
     """Give `text`, or `inputs` for TEI's reply."""
 
     model_config = examples({"text": "Hello world"}, {"inputs": ["Hello world"]})
+    entry_depths: ClassVar = {"text": 0, "inputs": 0}
 
     text: Text | NonEmpty[Text] | None = Field(None, description=TEXT)
     inputs: Text | NonEmpty[Text] | None = Field(None, description="As `text`.")
@@ -59,13 +60,13 @@ def add_tokenize_route(app: FastAPI, engine: Engine) -> None:
             texts = TokenizeRequest.model_construct(text=body.inputs)
             prompt = engine.prompt_named(body.prompt_name or "")
             with_special = body.add_special_tokens is not False
-            size = texts.reading_size() + len(prompt) * len(as_list(texts.text))
+            size = texts.tokenize_cost() + len(prompt) * len(as_list(texts.text))
             return await context.offload(size, _write_as_tei, engine, context, texts, prompt, with_special)
         if body.add_special_tokens is not None or body.prompt_name is not None:
             param = "prompt_name" if body.add_special_tokens is None else "add_special_tokens"
             raise RequestError("invalid_value", f"{param} goes with inputs, not with text.", param=param)
         texts = TokenizeRequest.model_construct(text=body.text or "")
-        return await context.offload(texts.reading_size(), _write, engine, context, texts)
+        return await context.offload(texts.tokenize_cost(), _write, engine, context, texts)
 
 
 def _tokenize_within_limits(

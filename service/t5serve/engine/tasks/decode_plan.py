@@ -1,8 +1,8 @@
-"""Check a request to /decode against the model: its sources, and what it wants of each step."""
+"""Check a request to /decode against the model: its sources, targets and outputs."""
 
 from dataclasses import dataclass, replace
 
-from t5serve.engine.cost import Charge
+from t5serve.engine.cost import Reserve
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import HeadSelection, refuse_idle_selection
 from t5serve.engine.requests import DecodeRequest, EncodeRequest
@@ -23,8 +23,8 @@ DEFAULT_NEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Source:
-    """One text of the request, with all that changes its way through the model."""
+class DecodeSource:
+    """One text of the request, with its masks and edits."""
 
     tokens: Tokens
     text: EncoderInput
@@ -33,11 +33,13 @@ class Source:
     cross_mask: Floats | None
 
 
-def read_sources(model: LoadedBundle, request: DecodeRequest, charge: Charge | None) -> tuple[list[Source], int]:
+def read_sources(
+    model: LoadedBundle, request: DecodeRequest, reserve: Reserve | None
+) -> tuple[list[DecodeSource], int]:
     """The sources, and the bytes that their edits will take."""
     shared = ("text", "input_ids", "attention_mask", "max_length", "truncate")
     as_encoded = EncodeRequest.model_construct(**{name: getattr(request, name) for name in shared})
-    inputs = model.reader.read(as_encoded, model.reader.prompt(as_encoded), charge)
+    inputs = model.reader.read(as_encoded, model.reader.prompt(as_encoded), reserve)
 
     decoder = decoding_of(model).architecture
     masks = read_head_masks(request.head_mask, model.arch, len(inputs), "head_mask")
@@ -47,7 +49,7 @@ def read_sources(model: LoadedBundle, request: DecodeRequest, charge: Charge | N
     bias_override = read_bias_override(request.bias_override, model) if request.bias_override else None
     edits, edit_bytes = [NO_EDITS] * len(inputs), 0
     if request.edits:
-        edits, edit_bytes = read_edits(model, request.edits, [len(tokens.ids) for tokens in inputs])
+        edits, edit_bytes = read_edits(model, request.edits, [len(tokens.ids) for tokens in inputs], reserve)
 
     bias = model.bias_tables.get("encoder")
     sources = []
@@ -65,17 +67,17 @@ def read_sources(model: LoadedBundle, request: DecodeRequest, charge: Charge | N
             text = _visible_rows_only(apply_mask(text, tokens.mask, model.arch, bias, reads_pads=False))
         elif request.input_ids is not None:
             refuse_unmasked_pad(tokens.ids[-1], model.manifest.tokenization.pad_id, index)
-        sources.append(Source(tokens, text, edits[index].work, decoder_masks[index], cross_masks[index]))
+        sources.append(DecodeSource(tokens, text, edits[index].work, decoder_masks[index], cross_masks[index]))
     return sources, edit_bytes
 
 
 def _visible_rows_only(text: EncoderInput) -> EncoderInput:
-    """Cross attention has no positions, so hiding a row of the encoding is the same as leaving it out."""
+    """Leave the hidden rows out of the encoding. Cross attention has no positions, so that equals masking them."""
     return replace(text, tap_rows=text.key_positions)
 
 
-class WantedSteps:
-    """What one request wants of each of its sequences, checked against the model."""
+class DecodePlan:
+    """The options that all sequences of a request share, checked against the model."""
 
     def __init__(self, model: LoadedBundle, request: DecodeRequest) -> None:
         arch = decoding_of(model).architecture
