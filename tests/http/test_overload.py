@@ -14,7 +14,7 @@ from tests.support.serving import BINARY, encode, error_of, metric, wait_until
 from tests.support.sockets import WAIT, Gate, connect, threaded, unanswered
 
 HELD = Gate.HELD
-BULK = {"input_ids": [[HELD] * 500] * 100, "pooling": "mean"}
+BULK = {"input_ids": [[HELD] * 499 + [last] for last in range(100)], "pooling": "mean"}  # equal texts would run once
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_a_slow_readers_reply_counts_against_the_memory_in_flight(tiny_bundle):
 def test_a_body_counts_as_what_it_will_be_parsed_into(tiny_bundle, monkeypatch):
     """A megabyte of ids becomes 10 MB of Python's integers."""
     budget = MemoryBudget(max_bytes=10_000_000)
-    monkeypatch.setattr("t5serve.http.middleware.tracking.MemoryBudget", lambda _: budget)
+    monkeypatch.setattr("t5serve.http.admission.MemoryBudget", lambda _: budget)
     head = b"POST /encode HTTP/1.1\r\nHost: test\r\nContent-Length: 2000000\r\n\r\n"
     with threaded(tiny_bundle) as server, connect(server, head + b"300," * 250_000):
         # A request that came before the body had arrived could take the room, and have the body refused instead.
