@@ -33,7 +33,7 @@ def force_dynamic_vram():
     import comfy_aimdo.host_buffer
 
     dynamic = comfy.model_patcher.ModelPatcherDynamic
-    del dynamic.__new__  # it gives a CPU the other patcher
+    dynamic.__new__ = lambda cls, *_, **__: object.__new__(cls)  # ComfyUI would give a CPU the other patcher
     comfy_aimdo.host_buffer.HostBuffer = lambda *_: MagicMock(size=0)
     comfy.model_patcher.CoreModelPatcher = dynamic
     comfy.memory_management.aimdo_enabled = True
