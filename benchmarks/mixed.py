@@ -42,32 +42,35 @@ class Neighbour:
 
 
 def neighbours(corpus: Corpus, arch: Architecture) -> list[Neighbour]:
-    """Each is within the default limits. The longest texts come last, since a peak of memory stays."""
+    """The heavy work, each within the default limits. The longest texts come last, since a peak of memory stays."""
     max_reply_bytes = Limits().max_response_bytes
     ids = [300 + position for position in range(TEXT_TOKENS)]
     prose = " ".join(corpus.paragraphs * 10)
-    questions = (corpus.questions * 600)[:600]
+    # The texts of a request all differ, since equal ones would be encoded once.
+    id_lists = [[300 + index, *ids[1:]] for index in range(2048)]
+    numbers = [str(index) for index in range(2048)]
+    questions = [f"{index}. {question}" for index, question in enumerate((corpus.questions * 600)[:600])]
     mask = np.ones((arch.num_layers, arch.num_heads)).tolist()
     num_with_attentions = max(1, max_reply_bytes // (2 * arch.num_layers * arch.num_heads * TEXT_TOKENS**2) - 1)
     attentions = {"output_attentions": True, "pooling": "mean", "dtype": "bfloat16"}
     long_target = {"input_ids": ids[:8], "target_ids": [300] * 1537, "layers": [0, 1], "output_attentions": True}
-    padded = {"text": [""] * 2048, "pad_to": 2048, "padding": "masked", "pooling": "mean"}
+    padded = {"text": numbers, "pad_to": 2048, "padding": "masked", "pooling": "mean"}
     edit = {"site": "head", "layer": 0, "head": 0, "positions": list(range(2048)), "add": [0.5] * arch.d_kv}
     return [
         Neighbour("paragraphs", 16, {"text": corpus.paragraphs[:1], **POOLED}),
         Neighbour("barely small requests", 16, {"input_ids": ids[:230], "pooling": "mean"}),
-        Neighbour("2,048 texts of 512 ids", 2, {"input_ids": [ids] * 2048, "pooling": "mean"}),
-        Neighbour("encodings as JSON", 2, {"input_ids": [ids] * 4}, accept="application/json"),
-        Neighbour("the largest attentions", 2, {"input_ids": [ids] * num_with_attentions, **attentions}),
+        Neighbour("2,048 texts of 512 ids", 2, {"input_ids": id_lists, "pooling": "mean"}),
+        Neighbour("encodings as JSON", 2, {"input_ids": id_lists[:4]}, accept="application/json"),
+        Neighbour("the largest attentions", 2, {"input_ids": id_lists[:num_with_attentions], **attentions}),
         Neighbour("one head 1,000 times", 4, {"input_ids": ids[:64], "layers": [0], "heads": [0] * 1000, **attentions}),
-        Neighbour("a long prompt", 2, {"text": ["a"] * 2048, "prompt": prose[:2000], **POOLED}),
-        Neighbour("pad_to", 2, {"text": ["a"] * 2048, "pad_to": TEXT_TOKENS, "padding": "attended", **POOLED}),
+        Neighbour("a long prompt", 2, {"text": numbers, "prompt": prose[:1500], **POOLED}),
+        Neighbour("pad_to", 2, {"text": numbers, "pad_to": TEXT_TOKENS, "padding": "attended", **POOLED}),
         Neighbour("a head mask for each text", 2, {"text": questions, "head_mask": [mask] * 600, **POOLED}),
         Neighbour("250 kB, in windows", 2, {"text": [prose[:250_000]], "window": 64, "overlap": 16}),
         Neighbour("600 targets", 2, {"text": questions, "target": questions}, "POST /decode"),
         Neighbour("600 predictions", 2, {"text": questions, "max_new_tokens": 32}, "POST /decode"),
         Neighbour("a long target's attentions", 2, long_target | {"dtype": "bfloat16"}, "POST /decode"),
-        Neighbour("32 edits of 2,048 positions", 2, padded | {"edits": [edit] * 32}),
+        Neighbour("32 edits of 2,048 positions", 2, padded | {"edits": [edit] * 32}, accept="application/json"),
         Neighbour("260 kB, truncated", 12, {"text": [prose[:260_000]], **POOLED}),
         Neighbour("265 kB, truncated", 12, {"text": [prose[:265_000]], **POOLED}),
         Neighbour("1 MB, truncated", 12, {"text": [prose[:1_000_000]], **POOLED}),
@@ -126,7 +129,8 @@ async def mixed(server: Server, manifest: Manifest, corpus: Corpus, seconds: flo
     idle_bytes = server.memory()[0] * 1e6
     small = orjson.dumps({"text": corpus.questions[0], "pooling": "mean"})
     batch_tokens = orjson.loads((await pool.send("GET /info"))[1])["max_batch_tokens"]
-    batch = orjson.dumps({"input_ids": [[300] * 128] * (max(batch_tokens, TEXT_TOKENS) // 128), "pooling": "mean"})
+    batch_ids = [[300 + index] * 128 for index in range(max(batch_tokens, TEXT_TOKENS) // 128)]
+    batch = orjson.dumps({"input_ids": batch_ids, "pooling": "mean"})
     batch_seconds = await idle_seconds(pool, batch)
     small_seconds = await idle_seconds(pool, small)
     print(f"Idle: a small request {1000 * small_seconds:.1f} ms, a full batch {1000 * batch_seconds:.0f} ms.")

@@ -208,17 +208,20 @@ def running_out_of_memory(folder: Path) -> dict[str, object]:
 
 
 def encoding_after_a_flood_of_sequences(folder: Path) -> dict[str, object]:
-    """Several requests each want far more KV cache than the GPU has, and then the encoder needs all that is left."""
+    """Requests want far more KV cache than the GPU has. Then the encoder runs out of memory, and runs again."""
     device.leave_free(64 * 2**20)
     session = on_gpu(folder)
-    flood = DecodeRequest(input_ids=[[5] * 100] * 8, target_ids=[[5] * 1500] * 8, max_length=100)
-    with open_engine(folder, session) as engine, ThreadPoolExecutor(6) as threads:
+    held_at_load = device.allocated()
+    flood = DecodeRequest(input_ids=[[5] * 100] * 8, target_ids=[[5] * 1500] * 8)
+    with open_engine(folder, session, max_queue_tokens=10**9) as engine, ThreadPoolExecutor(6) as threads:
         num_decoded = sum(map(len, threads.map(engine.run, [flood] * 6)))
-        device.leave_free(0)
-        batch = [pooled(1000)] * 2
-        first = error_of(session.encoder.run, batch)
-        second = error_of(session.encoder.run, batch)
-    return {"cache tokens": session.tuning.cache_tokens, "decoded": num_decoded, "first": first, "second": second}
+    return {
+        "cache tokens": session.tuning.cache_tokens,
+        "decoded": num_decoded,
+        "too large": error_of(session.encoder.run, [pooled(1000)] * 64),
+        "still held": device.allocated() - held_at_load,
+        "usual": error_of(session.encoder.run, [pooled(128)] * (session.tuning.max_batch_tokens // 128)),
+    }
 
 
 def reranking(folder: Path, sized_for: Manifest) -> dict[str, object]:

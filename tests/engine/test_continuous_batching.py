@@ -1,11 +1,18 @@
 """Sequences from all requests share the decoder's steps. They join and leave between steps, and change no other."""
 
 from concurrent.futures import CancelledError
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from t5serve.bundle.folder import Bundle
+from t5serve.engine.engine import Engine
+from t5serve.engine.limits import Limits
 from t5serve.engine.requests import DecodeRequest, EncodeRequest
+from t5serve.errors import RequestError
+from t5serve.runtime.cpu import Cpu
+from t5serve.runtime.session import load_on
 from tests.engine.watching import start, wait_for, watched_engine
 from tests.support.checkpoints import prose
 from tests.support.reference import assert_close, decoder_reference, greedy_ids
@@ -109,3 +116,16 @@ def test_sequences_wait_for_room_for_their_caches(umt5):
     assert 1 < max(map(len, decoder.batches)) < len(texts)
     for result in results:
         assert_matches(umt5.model, result)
+
+
+def test_a_fixed_kv_cache_gives_the_same_results_and_refuses_a_sequence_that_it_cannot_hold(umt5):
+    bundle = Bundle.open(umt5.bundle)
+    cpu = Cpu(umt5.device)
+    cpu.tuning = replace(cpu.tuning, cache_tokens=100)  # as on a GPU
+    requests = [DecodeRequest(input_ids=[[id_] * 20 for id_ in range(5, 12)], max_new_tokens=n) for n in (3, 9, 80)]
+    with Engine(bundle, load_on(cpu, bundle), Limits()) as engine:
+        for pending in [start(engine, request) for request in requests]:
+            for result in wait_for(pending):
+                assert_matches(umt5.model, result)
+        with pytest.raises(RequestError, match="up to 101 tokens with its target, and the GPU's KV cache holds 100"):
+            engine.plan(DecodeRequest(input_ids=[5] * 20, max_new_tokens=81))

@@ -48,7 +48,7 @@ def _check_target_ids(bundle: Bundle, expected_ids: list[int]) -> None:
     tokenizer = Tokenizer(bundle, target=True)
     [encoding] = tokenizer.split([TARGET])
     ids = tokenizer.ids_of(encoding)
-    if len(ids) > len(expected_ids) and (cut := tokenizer.cut(encoding, ids, len(expected_ids))):
+    if len(ids) > len(expected_ids) and (cut := tokenizer.truncate(encoding, ids, len(expected_ids))):
         ids = cut.ids
     if ids.tolist() != expected_ids:
         raise SetupError("The exported tokenizer gives other ids for a target than transformers does.")

@@ -33,6 +33,7 @@ class Info(Described):
     model: str = Field(description="The model's name.", examples=["google-t5/t5-small"])
     revision: str | None = Field(description="The commit on the Hub; null for a folder.")
     adapter: str | None = Field(description="The LoRA that was merged into the weights, if any.")
+    adapter_strength: float = Field(description="The factor on that LoRA.")
     fingerprint: str = Field(description="Differs whenever the replies may. Also in every reply's `X-Model-Id`.")
     bundle_fingerprint: str = Field(description="Of the weights and the tokenizer alone, whatever the settings.")
     migrated_from: list[str] = Field(description="The fingerprints that this bundle had in older formats.")
@@ -61,7 +62,7 @@ class Info(Described):
     default_prompt: str = Field(description="Put before a text unless the request says otherwise.")
     default_max_length: int = Field(description="The default of a request's `max_length`.")
     max_pair_length: int | None = Field(description="The tokens of a query and a document in /rerank, if it is served.")
-    truncation_side: Literal["left", "right"] = Field(description="The end at which a text is cut.")
+    truncation_side: Literal["left", "right"] = Field(description="The end at which a text is truncated.")
     precision: Precision = Field(description="How the weights are stored.")
     provider: str = Field(description="The one really in use.", examples=["CPUExecutionProvider"])
     kernels: str = Field(description="The native kernels' instruction set, or `stock`.", examples=["avx2"])
@@ -83,7 +84,9 @@ def describe(model: LoadedBundle, *, can_rerank: bool) -> Info:
     if manifest.verification is not None:
         verification = VerificationInfo(**manifest.verification.model_dump(include=set(VerificationInfo.model_fields)))
     return Info(
-        **manifest.model_dump(include={"model", "revision", "adapter", "precision", "migrated_from"}),
+        **manifest.model_dump(
+            include={"model", "revision", "adapter", "adapter_strength", "precision", "migrated_from"}
+        ),
         **arch.model_dump(include={"d_model", "num_layers", "num_heads", "d_kv", "d_ff", "vocab_size"}),
         **arch.model_dump(include={"attention_scale", "positions"}),
         fingerprint=_fingerprint(model),
@@ -112,7 +115,7 @@ def describe(model: LoadedBundle, *, can_rerank: bool) -> Info:
 
 
 def _fingerprint(model: LoadedBundle) -> str:
-    """Two parts: all that can change a result, and the limits that can only refuse one."""
+    """The fingerprint, in two parts: all that can change a result, and the limits that can only refuse one."""
     text_limits = model.limits.model_dump_json(include=set(TextLimits.model_fields))
     of_results = model.fingerprint + text_limits + model.mono_t5.model_dump_json(exclude_unset=True)
     of_limits = model.limits.model_dump_json()

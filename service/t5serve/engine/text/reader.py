@@ -115,7 +115,7 @@ class InputReader:
                 raise _no_tokens(index)
             if len(ids) <= max_length:
                 yield self._tokenizer.whole(encoding, ids, prompt)
-            elif truncate and (truncated := self._tokenizer.cut(encoding, ids, max_length, prompt)):
+            elif truncate and (truncated := self._tokenizer.truncate(encoding, ids, max_length, prompt)):
                 yield truncated
             else:
                 longer_limit = self.longer_limit(max_length, padded=request.pad_to == max_length)

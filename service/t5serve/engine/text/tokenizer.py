@@ -84,7 +84,9 @@ class Tokenizer:
     def whole(self, encoding: tokenizers.Encoding, ids: Integers, prompt: str = "") -> Tokens:
         return Tokens(ids, _within_text(encoding.offsets[: len(ids)], prompt))
 
-    def cut(self, encoding: tokenizers.Encoding, ids: Integers, max_length: int, prompt: str = "") -> Tokens | None:
+    def truncate(
+        self, encoding: tokenizers.Encoding, ids: Integers, max_length: int, prompt: str = ""
+    ) -> Tokens | None:
         """Drop tokens of the text, never those that the tokenizer put around it. None if that is not enough."""
         droppable = np.flatnonzero(~self._is_added(encoding, len(ids)))
         excess = len(ids) - max_length
