@@ -15,8 +15,10 @@ from t5serve_client.errors import Error, brief
 from t5serve_client.inputs import InvalidValue, split_arguments, to_plain
 from t5serve_client.options import DecodeOptions, EncodeOptions, Texts
 from t5serve_client.results import BiasResult, DecodeResult, EncodeResult, RerankResult, TokenizeResult, tensors_of
-from t5serve_client.stream import SUSPICIOUS_UNKNOWN_SHARE, Stream
+from t5serve_client.stream import Stream
 
+# Above this share of <unk> tokens, the model is unlikely to be reading the inputs at all.
+SUSPICIOUS_UNKNOWN_SHARE = 0.1
 UNREADABLE = (
     "{:.0%} of these texts' tokens are <unk>, so the model cannot read them, and different texts may get the same "
     "result. Does it know their language? A protein needs capitals, and a space between its residues."

@@ -19,8 +19,6 @@ REQUEST_CHARACTERS = 65536
 CHARACTERS_PER_INPUT = 3  # its quotes and its comma
 # While one request's results are read, the engine works on the next.
 NUM_IN_FLIGHT = 2
-# Above this share of <unk> tokens, the model is unlikely to be reading the inputs at all.
-SUSPICIOUS_UNKNOWN_SHARE = 0.1
 # A request with fewer inputs may not get these errors. Only the engine can tell a reply's size, since only it has the
 # tokenizer. And inference fails when one text is too long for the device's memory.
 SIZE_CODES = ("body_too_large", "response_too_large", "too_many_inputs", "input_too_long", "inference_failed")
@@ -48,7 +46,6 @@ class Stream:
         route: Route,
         options: Mapping[str, Any],
         inputs: Iterable[Entries],
-        model_id: str | None = None,
         count: int | None = None,
     ) -> None:
         """`count` is the number of inputs, if it is known."""
@@ -71,7 +68,7 @@ class Stream:
                 self._check_edited_inputs(count)
 
         self.unknown_share = 0.0  # in the latest reply
-        self._model_id = model_id and model_id.partition("-")[0]
+        self._model_id: str | None = None  # of the first reply
         self._process_id = os.getpid()
         self._unread = enumerate(inputs)
         self._num_read = 0
@@ -178,13 +175,19 @@ class Stream:
             self._request_size.record_too_large(len(inputs))
             return [Request(inputs)]
         [only] = inputs
-        shared = self._options | {"shared edits": self._edits.for_request([]) if self._edits else []}
-        options_are_larger = size_of(shared, CHARACTERS_PER_NUMBER, 5) > size_of(only.entries, CHARACTERS_PER_NUMBER)
-        if error.param in self._options or (error.code == "body_too_large" and options_are_larger):
+        if error.param in self._options or (error.code == "body_too_large" and self._options_outweigh(only)):
             raise error
         error.index = only.index
         error.cause = f"was refused. {error.cause}"
         return [error]
+
+    def _options_outweigh(self, item: Input) -> bool:
+        """Whether what goes into every request is larger than this input."""
+        shared = list(self._options.values())
+        if self._edits:
+            shared += self._edits.for_request([])
+        shared_size = sum(size_of(value, CHARACTERS_PER_NUMBER) for value in shared)
+        return shared_size > size_of(item.entries, CHARACTERS_PER_NUMBER)
 
     def _check_same_model(self, model_id: str) -> None:
         self._model_id = self._model_id or model_id

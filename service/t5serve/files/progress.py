@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from t5serve.files.records import ChunkResult, Reject
 from t5serve.files.state import JobState
-from t5serve_client.stream import SUSPICIOUS_UNKNOWN_SHARE
+from t5serve_client.methods import SUSPICIOUS_UNKNOWN_SHARE
 
 SECONDS_BETWEEN_LINES = 30  # in a log, where no bar can be drawn
 NUM_REJECTS_SHOWN = 3
