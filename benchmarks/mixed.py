@@ -77,11 +77,13 @@ def neighbours(corpus: Corpus, arch: Architecture) -> list[Neighbour]:
     ]
 
 
-def documented_bytes(manifest: Manifest, idle_bytes: float, body_bytes: int, text_bytes: int) -> float:
+def documented_bytes(
+    manifest: Manifest, idle_bytes: float, body_bytes: int, text_bytes: int, text_tokens: int
+) -> float:
     """The sum under "Memory" in docs/deployment.md, for the largest body and the longest text that were sent."""
     arch = manifest.architecture
     tuning = Cpu(DeviceOptions()).tuning
-    running_tokens = (tuning.num_bulk_batches + 1) * max(tuning.max_batch_tokens, TEXT_TOKENS)
+    running_tokens = (tuning.num_bulk_batches + 1) * max(tuning.max_batch_tokens, text_tokens)
     bytes_per_token = 16 * (arch.d_model + arch.d_ff)
     if manifest.decoding:
         bytes_per_token += 4 * manifest.decoding.architecture.vocab_size
@@ -139,6 +141,7 @@ async def mixed(server: Server, manifest: Manifest, corpus: Corpus, seconds: flo
     all_held = True
     body_bytes = 0
     text_bytes = 0
+    text_tokens = TEXT_TOKENS
     for neighbour in neighbours(corpus, manifest.architecture):
         if neighbour.target == "POST /decode" and not manifest.decoding:
             continue
@@ -156,8 +159,9 @@ async def mixed(server: Server, manifest: Manifest, corpus: Corpus, seconds: flo
 
         body_bytes = max(body_bytes, len(body))
         text_bytes = max(text_bytes, neighbour.longest_text_bytes)
+        text_tokens = max(text_tokens, neighbour.fields.get("pad_to", 0))
         peak_mb = server.memory()[1]
-        allowed_mb = documented_bytes(manifest, idle_bytes, body_bytes, text_bytes) / 1e6
+        allowed_mb = documented_bytes(manifest, idle_bytes, body_bytes, text_bytes, text_tokens) / 1e6
         num_batches = small_p99 / batch_seconds
         held = num_batches <= MAX_BATCHES and health_p99 < MAX_HEALTH_SECONDS and peak_mb <= allowed_mb
         all_held &= held

@@ -20,7 +20,7 @@ from t5serve.settings import Settings, refuse_unknown_variables
 
 
 def build(options: dict[str, Any]) -> serve.Application:
-    """`options` are those of `t5serve serve`, spelled `max_length`. They beat a replica's T5SERVE_ variables."""
+    """Build the application. `options` are the settings, spelled `max_length`, and override T5SERVE_ variables."""
     refuse_unknown_variables()
     Settings(**options)  # a mistake fails here, once, and not in every replica
     application: serve.Application = serve.deployment(serve.ingress()(Replica), name="encoder").bind(options)
@@ -37,7 +37,7 @@ def within_share(settings: Settings, resources: Mapping[str, float]) -> Settings
 
 
 class LeaveRequestIdToRay:
-    """Ray's proxy gives each request an id, passes it in as X-Request-Id, and puts it on the reply itself."""
+    """Removes X-Request-Id from replies. Ray's proxy gives each request an id, and sets that header itself."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -65,10 +65,10 @@ class Replica:
         return self._app
 
     def check_health(self) -> None:
-        """Ray replaces a replica for which this keeps raising."""
+        """Raise if inference has stopped, so that Ray replaces the replica."""
         if not self._app.state.engine.alive:
             raise RuntimeError("Inference has stopped.")
 
     def __del__(self) -> None:
-        """Ray calls this once the replica's requests have drained."""
+        """Close the engine. Ray calls this once the replica's requests have drained."""
         self._open.close()

@@ -47,7 +47,7 @@ class Hosting(BaseModel):
     @field_validator("port", mode="before")
     @classmethod
     def _ignore_kubernetes(cls, port: object) -> object:
-        """Kubernetes sets T5SERVE_PORT=tcp://... in every pod beside a Service named t5serve."""
+        """Ignore T5SERVE_PORT=tcp://..., which Kubernetes sets in every pod beside a Service named t5serve."""
         if str(port).startswith("tcp://"):
             return cls.model_fields["port"].default
         return port
@@ -55,7 +55,7 @@ class Hosting(BaseModel):
     @field_validator("api_key")
     @classmethod
     def _strip_key(cls, key: SecretStr | None) -> SecretStr | None:
-        """A key that was read from a file often ends in a newline, which no header can carry."""
+        """Strip the key: one that was read from a file often ends in a newline, which no header can carry."""
         if key is None:
             return None
         stripped = key.get_secret_value().strip()
@@ -77,7 +77,7 @@ class Hosting(BaseModel):
 
 
 class BundleSettings(Cache, ExportOptions):
-    """Which bundle is meant."""
+    """The settings that choose a bundle."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -88,7 +88,7 @@ class BundleSettings(Cache, ExportOptions):
 
 
 class ModelSettings(MonoT5, TextLimits, DeviceOptions, BundleSettings):
-    """All that is not about HTTP. It reads no variables."""
+    """The settings of `Model`: all that are not about HTTP. It reads no variables."""
 
 
 class ExportSettings(BaseSettings, BundleSettings):
@@ -100,7 +100,7 @@ class Settings(BaseSettings, Limits, Hosting, ModelSettings):
 
 
 def refuse_unknown_variables() -> None:
-    """T5SERVE_APIKEY would leave a server open. The message holds no value, since that may be a key."""
+    """Refuse a misspelt variable, such as T5SERVE_APIKEY. The message holds no value, since that may be a key."""
     known = [f"T5SERVE_{name.upper()}" for name in Settings.model_fields]
     for name, value in os.environ.items():
         is_ours = name.upper().startswith("T5SERVE_") and not SERVICE_LINK.fullmatch(f"{name}={value}")

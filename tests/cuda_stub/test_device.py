@@ -85,9 +85,10 @@ def test_the_log_names_the_precision_for_the_tensor_cores_and_is_otherwise_quiet
     assert capfd.readouterr().err == ""
 
 
-def test_batches_are_smaller_on_a_gpu_with_little_room(bundles):
+def test_batches_and_the_kv_cache_are_smaller_on_a_gpu_with_little_room(bundles):
     assert "up to 16384 tokens" in opening("A100", bundles["fp32"])
-    assert "up to 2048 tokens" in opening("A100", bundles["fp32"], free_bytes=100 * 2**20)
+    log = opening("A100", bundles["fp32"], free_bytes=100 * 2**20)
+    assert "up to 1024 tokens" in log and "KV cache holds 16384 tokens" in log
 
 
 def test_no_graph_rounds_to_tf32_or_moves_to_the_cpu_after_a_failure(bundles):

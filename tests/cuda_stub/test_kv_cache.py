@@ -37,5 +37,5 @@ def test_sequences_wait_for_the_pool_and_the_encoder_recovers_after_memory_ran_o
     assert outcome["decoded"] == 48
     assert outcome["cache tokens"] < 48 * 1600 / 8
     assert "Failed to allocate memory" in outcome["too large"]
-    assert outcome["still held"] <= 0
+    assert outcome["still held"] <= 2 * 2**20  # each graph's arena keeps its first MiB
     assert outcome["usual"] is None

@@ -41,6 +41,7 @@ def span_rows(index: int, text: str, tokens: Tokens, spans: list[Span], longer_l
     assert tokens.offsets is not None
     own = np.flatnonzero(tokens.offsets[:, 1] > 0)  # the tokens that were added to the text lie in no span
     starts, ends = tokens.offsets[own].T
+    dropped = tokens.truncated_range
 
     def refuse(span: Span, fault: str, *remedies: str | Remedy) -> RequestError:
         return _refuse(f"has the span {brief(span)}, which {fault}.", *remedies, index=index)
@@ -50,10 +51,8 @@ def span_rows(index: int, text: str, tokens: Tokens, spans: list[Span], longer_l
         start, end = span
         if not 0 <= start < end <= len(text):
             raise refuse(span, f"must have 0 <= start < end <= {len(text)}, the text's length in code points")
-        if tokens.truncated_range and start < tokens.truncated_range[1] and end > tokens.truncated_range[0]:
-            raise refuse(
-                span, f"reaches what was cut off, {list(tokens.truncated_range)}", "split the text", *longer_limit
-            )
+        if dropped and start < dropped[1] and end > dropped[0]:
+            raise refuse(span, f"reaches what was cut off, {list(dropped)}", "split the text", *longer_limit)
         first = ends.searchsorted(start, "right")
         last = starts.searchsorted(end) - 1
         if first > last:
