@@ -7,6 +7,7 @@ export default [
   {
     languageOptions: { globals: globals.browser },
     rules: {
+      curly: ["error", "multi-line"],
       eqeqeq: "error",
       "no-nested-ternary": "error",
       "no-var": "error",

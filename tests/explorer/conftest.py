@@ -10,7 +10,7 @@ from tests.explorer.visitor import KEY, Visitor
 from tests.support.checkpoints import T5_SMALL
 from tests.support.serving import live
 
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 
 
 # Playwright keeps an event loop running in this thread, which would break other packages' asyncio.run.
@@ -19,7 +19,7 @@ def chromium():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if path is None:
         pytest.skip("The browser tests need chromium on PATH.")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
@@ -28,7 +28,7 @@ def chromium():
 def tab(chromium):
     """The tests share it, since a new one costs as much as a short test."""
     with chromium.new_page() as page:
-        page.set_default_timeout(PATIENCE_MS)
+        page.set_default_timeout(TIMEOUT_MS)
         yield page
 
 

@@ -68,7 +68,7 @@ def test_the_binary_form_can_be_chosen_and_saved(visitor, t5):
 
 
 def test_the_key_is_sent_and_is_in_the_curl_command(visitor, locked):
-    visitor.refusals = [401]
+    visitor.expected_failures = [401]
     open_docs(visitor, locked)
     route = unfold(visitor, "/tokenize")
     assert execute(route).status == 401
@@ -97,7 +97,7 @@ def test_requests_stay_behind_a_path_prefix(visitor, t5):
 
 
 def test_a_schema_that_fails_to_load_is_said_and_can_be_tried_again(visitor, t5):
-    visitor.refusals = [502]
+    visitor.expected_failures = [502]
     visitor.page.route("**/openapi.json", lambda route: route.fulfill(status=502, body="Bad Gateway"), times=1)
     open_docs(visitor, t5)
     expect(visitor.alert).to_have_text("The API reference could not be loaded: openapi.json came with status 502.")

@@ -109,7 +109,7 @@ def test_two_different_figures_differ_in_caption_and_name(visitor, t5, figure, s
     assert first_caption != second_caption
 
 
-def test_a_cut_text_is_noted(visitor, locked):
+def test_a_truncated_text_is_noted(visitor, locked):
     visitor.open(locked, text=prose(200), truncate="true")
     visitor.unlock()
 

@@ -11,7 +11,7 @@ def test_typing_goes_on_at_the_caret_after_a_restart(visitor, restartable, tiny_
     visitor.field("Text").press("Home")
     visitor.keys(*["ArrowRight"] * 4)
     restartable.serve(tiny_bundle, max_length=32)
-    visitor.come_back_to_the_window()
+    visitor.focus_window()
     expect(visitor.notes).to_contain_text("The server's settings have changed.")
     visitor.page.keyboard.type("cat ")
 
@@ -22,7 +22,7 @@ def test_a_token_keeps_the_focus_after_a_restart(visitor, restartable, tiny_bund
     visitor.open(restartable, text=TEXT)
     visitor.click_token(3)
     restartable.serve(tiny_bundle, max_length=100)
-    visitor.come_back_to_the_window()
+    visitor.focus_window()
     expect(visitor.notes).to_contain_text("The server's settings have changed.")
 
     expect(visitor.tokens().nth(3)).to_be_focused()
@@ -41,7 +41,7 @@ def test_the_text_box_gets_the_focus_once_the_key_is_accepted(visitor, locked):
 
 @pytest.mark.parametrize(("view", "box"), [("attention", "Text"), ("patching", "Corrupted prompt")])
 def test_retry_gives_the_focus_back(visitor, restartable, view, box):
-    visitor.refusals = [502]
+    visitor.expected_failures = [502]
     visitor.open(restartable, view=view, text="the", clean="the", corrupted="the")
     visitor.page.route("**/encode", lambda route: route.fulfill(status=502))
     visitor.type(box, "a")

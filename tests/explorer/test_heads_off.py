@@ -111,7 +111,7 @@ def test_the_tables_scroll_to_the_rows_that_the_sentences_name(visitor, t5):
     assert is_scrolled_to(visitor.page.locator(".movements tbody tr").nth(furthest))
 
 
-def test_a_cut_text_is_said_to_be_cut(visitor, locked):
+def test_a_truncated_text_is_said_to_be_cut(visitor, locked):
     visitor.open(locked, view="mask", text=prose(200), truncate="true", off="1.1")
     visitor.unlock()
 

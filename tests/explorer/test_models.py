@@ -200,7 +200,7 @@ def test_mpnet_adds_its_bias_to_scaled_scores_and_has_one_stack(visitor, mpnet):
 
 def test_mpnet_is_drawn_beyond_its_sentence_limit(visitor, mpnet):
     assert mpnet.client.get("/info").json()["default_max_length"] == 16
-    visitor.refusals = [422]
+    visitor.expected_failures = [422]
     visitor.open(mpnet, text="river " * 30)
     expect(visitor.tokens()).to_have_count(32)
     expect(visitor.figure(WEIGHTS)).to_be_visible()

@@ -304,7 +304,7 @@ def test_a_sweep_goes_on_after_a_failure(visitor, models, one_by_one):
         else:
             route.continue_()
 
-    visitor.refusals = [502]
+    visitor.expected_failures = [502]
     visitor.page.route("**/decode", fail_layer_1)
     visitor.open(one_by_one, view="patching", site="head", **PROMPTS, **ANSWERS)
     expect(visitor.alert).to_contain_text("status 502")

@@ -81,7 +81,7 @@ class Visitor:
         self.has_own_page = False
         self.requests = []
         self.errors = []
-        self.refusals = []  # Chromium itself logs each failed request: here go its status, or its net:: error
+        self.expected_failures = []  # Chromium itself logs each failed request: here go its status, or its net:: error
         self.listeners = {
             "request": lambda request: self.requests.append(request),
             "pageerror": lambda error: self.errors.append(str(error)),
@@ -104,7 +104,7 @@ class Visitor:
         assert {origin_of(request.url) for request in self.requests} <= self.origins
         for error in self.errors:
             assert error.startswith("Failed to load resource"), error
-            assert any(str(refusal) in error for refusal in self.refusals), error
+            assert any(str(refusal) in error for refusal in self.expected_failures), error
 
     # Acting
 
@@ -166,12 +166,12 @@ class Visitor:
         self.page.go_back()
         self.settle()
 
-    def come_back_to_the_window(self):
+    def focus_window(self):
         with self.page.expect_response("**/info"):
             self.page.evaluate("dispatchEvent(new Event('focus'))")
 
     def unlock(self, key=KEY):
-        self.refusals.append(401)
+        self.expected_failures.append(401)
         self.enter("API key", key)
 
     def save(self, button_name):

@@ -2,7 +2,7 @@
 
 export const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
 
-/** Attributes and children that are false or undefined are left out. */
+/** Gives a node its attributes and children, but for those that are false or undefined. */
 export function fill(node, attributes, children) {
   const isPresent = (value) => value !== false && value !== undefined;
   for (const [name, value] of Object.entries(attributes)) {
@@ -29,7 +29,7 @@ export function button(label, onclick, attributes = {}) {
 export const box = (className, ...content) => element("div", { class: className }, ...content);
 export const hint = (...content) => element("p", { class: "hint" }, ...content);
 
-/** `heading` is a title, or a list of a title and what stands beside it. */
+/** A titled section. `heading` is a title, or a list of a title and what stands beside it. */
 export function card(heading, ...content) {
   const [title, ...beside] = [heading].flat();
   const top = box("heading", element("h2", {}, title), beside);
@@ -61,8 +61,8 @@ export function download(name, blob) {
 }
 
 /**
- * The whole page is drawn after every change. `work` that is wrapped in this runs only if its
- * arguments differ from the last call's, which keeps drawing quick, and the focus where it is.
+ * Wraps `work`, so that it runs only if its arguments differ from the last call's. The whole page
+ * is rendered after every change, and this keeps that quick and the focus in place.
  */
 export function memoized(work) {
   let last = null;

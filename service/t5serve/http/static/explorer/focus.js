@@ -1,4 +1,4 @@
-// Keeps the keyboard's focus when a drawing removes or hides the control that has it. That happens
+// Keeps the keyboard's focus when a render removes or hides the control that has it. That happens
 // when the page is built for another model, and when a message with a button goes away.
 
 const CONTROLS = "main :is(textarea, input, select, button, [tabindex]):not([tabindex='-1'])";
@@ -32,10 +32,13 @@ function moveFocusTo(control) {
   control.focus({ preventScroll: true });
 }
 
-/** `draw` returns whether the page is complete, so that a missing control will not come any more. */
-export function keepFocus(draw) {
+/**
+ * Runs `render`, and gives back any focus that was lost. `render` returns whether the page is
+ * complete. Until it is, the control may still appear.
+ */
+export function keepFocus(render) {
   const focused = document.activeElement;
-  const isComplete = draw();
+  const isComplete = render();
   const hasMoved = document.activeElement !== focused && document.activeElement !== document.body;
   if (!hasMoved && !isVisible(focused)) isLost = true;
   if (!isLost) return;

@@ -4,7 +4,7 @@ const BEYOND_LEFT_TO_RIGHT_ALPHABETS = /[^\0-\u058f▁…]/;
 const CONTROL_PICTURES = 0x2400; // ␀, ␁ and so on
 
 export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
-export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+export const pluralize = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 export function fixed(value, digits = 3) {
   const rounded = Number(value.toFixed(digits)); // so that nothing reads −0.0
@@ -15,7 +15,7 @@ export function signed(position) {
   return position > 0 ? `+${position}` : fixed(position, 0);
 }
 
-/** A tiny weight must not read as 0. */
+/** An attention weight. A tiny one gets an exponent, so that it does not read as 0. */
 export function weight(value) {
   if (value > 0 && value < 0.001) return value.toExponential(2);
   return value.toFixed(4);
@@ -41,28 +41,30 @@ export function duration(seconds) {
   return `${(seconds / 3600).toFixed(1)} h`;
 }
 
-/** Eight hex digits, by FNV-1a, since browsers offer their own hashes only to HTTPS and localhost. */
+/**
+ * Eight hex digits, by FNV-1a, since browsers offer their own hashes only to HTTPS and localhost.
+ */
 export function digestOf(text) {
   let hash = 0x811c9dc5;
   for (const byte of new TextEncoder().encode(text)) hash = Math.imul(hash ^ byte, 0x01000193);
   return (hash >>> 0).toString(16).padStart(8, "0");
 }
 
-export function shortened(text, maxCharacters) {
+export function ellipsize(text, maxCharacters) {
   const characters = [...text];
   if (characters.length <= maxCharacters) return text;
   return `${characters.slice(0, maxCharacters - 1).join("")}…`;
 }
 
 /** Keeps Hebrew or Arabic from reversing the arrows, signs and numbers around it. */
-export function isolated(text) {
+export function bidiIsolate(text) {
   return BEYOND_LEFT_TO_RIGHT_ALPHABETS.test(text) ? `\u2068${text}\u2069` : text;
 }
 
-/** Control characters have no glyph, and an SVG file cannot hold them. */
+/** Replaces control characters, which have no glyph, and which an SVG file cannot hold. */
 export function printable(text) {
   const picture = (control) => String.fromCharCode(CONTROL_PICTURES + control.charCodeAt(0));
   return text.replace(/[^ -\uffff]/g, picture).replace(/[\ufffe\uffff]/g, "�");
 }
 
-export const named = (labels, index) => `${isolated(labels[index])} (${index})`;
+export const named = (labels, index) => `${bidiIsolate(labels[index])} (${index})`;

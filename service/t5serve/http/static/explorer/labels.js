@@ -7,19 +7,19 @@ const SPECIAL = /^<(?!0x)[^<>]+>$/;
 
 export const isUnknown = (token) => token === "<unk>" || token === "[UNK]";
 
-/** ByT5 has a token for a space. */
+/** A token's label. ByT5 has a token for a space, which is made visible. */
 export const tokenLabel = (token) => printable(token).replace(/^ $/, "␣");
 
 /**
- * The labels of a reply's `tokens`. An unknown token is shown as the characters that it stands for,
- * and a byte with the character that it is a part of.
+ * The labels of a response's `tokens`. An unknown token is shown as the characters that it stands
+ * for, and a byte with the character that it is a part of.
  */
-export function sourceLabels(reply) {
-  const characters = [...reply.asked.text]; // offsets count code points
-  return reply.tokens.map((token, index) => {
+export function sourceLabels(response) {
+  const characters = [...response.requestBody.text]; // offsets count code points
+  return response.tokens.map((token, index) => {
     const typed = printable(
       characters
-        .slice(...reply.offsets[index])
+        .slice(...response.offsets[index])
         .join("")
         .trim(),
     );
@@ -37,11 +37,13 @@ function bytesOf(token) {
   return [...new TextEncoder().encode(text)];
 }
 
-/** A decoder's output as one line. The reply's `text` leaves out sentinels such as <extra_id_0>. */
-export function targetLine(reply) {
-  if (reply.asked.target) return reply.asked.target;
-  const tokens = [...reply.target_tokens];
-  if (reply.finish_reason === "stop") tokens.pop();
-  if (!tokens.some((token) => SPECIAL.test(token))) return reply.text;
+/**
+ * A decoder's output as one line. The response's `text` leaves out sentinels such as <extra_id_0>.
+ */
+export function targetLine(response) {
+  if (response.requestBody.target) return response.requestBody.target;
+  const tokens = [...response.target_tokens];
+  if (response.finish_reason === "stop") tokens.pop();
+  if (!tokens.some((token) => SPECIAL.test(token))) return response.text;
   return new TextDecoder().decode(Uint8Array.from(tokens.flatMap(bytesOf))).trim();
 }

@@ -1,23 +1,23 @@
-// The explorer. `render` draws the whole page from the state and the replies, after every change.
+// The explorer. `render` draws the whole page from the state and the responses, after every change.
 //
-// A view is {controls, results, draw(choice)}. `draw` asks for the replies that it needs, and keeps
-// the last ones on show until those come. It returns:
+// A view is {controls, results, draw(params)}. `draw` requests the responses that it needs, and
+// keeps the last ones on show until those come. It returns:
 //
 //   input       all that the user gave and that the results depend on
 //   isCurrent   whether the results are those of the state
 //   isPartial   whether current results still come in parts
 //   request     for the curl command, if there is one
-//   problem     why the input allows no results, if so
+//   inputError  why the input allows no results, if so
 
-import { Choice } from "./choice.js";
+import { curlCard } from "./components/curl.js";
 import { box, button, element, memoized, scrollWithinBox } from "./dom.js";
 import { darkMode } from "./drawing/colours.js";
 import { keepFocus } from "./focus.js";
-import { counted } from "./format.js";
+import { pluralize } from "./format.js";
 import { showMessages } from "./messages.js";
-import { curlCard } from "./parts/curl.js";
+import { Params } from "./params.js";
 import { hasKey } from "./server/api.js";
-import { ask, checkServer, finishAsking } from "./server/replies.js";
+import { checkServer, finishRender, useResponse } from "./server/cache.js";
 import { INFO } from "./server/requests.js";
 import { change, redraw, stateAddress, watch } from "./state.js";
 import { attentionView } from "./views/attention.js";
@@ -47,7 +47,7 @@ function withName(info) {
 
 /** Everything that belongs to one model. Another model, or another theme, gets a new page. */
 const buildPage = memoized((info) => {
-  const sizes = `${counted(info.num_layers, "layer")} of ${counted(info.num_heads, "head")}`;
+  const sizes = `${pluralize(info.num_layers, "layer")} of ${pluralize(info.num_heads, "head")}`;
   const model = info.adapter ? `${info.model} with ${info.adapter}` : info.model;
   byId("model").textContent = `${model} · ${sizes} · ${info.precision}`;
   document.title = `${info.name} · t5serve explorer`;
@@ -78,10 +78,10 @@ const buildPage = memoized((info) => {
     revealed = new WeakSet();
   });
 
-  return (choice) => {
-    const view = views.get(choice.option("view", [...views.keys()]));
+  return (params) => {
+    const view = views.get(params.option("view", [...views.keys()]));
     open(view);
-    const drawn = view.draw(choice);
+    const drawn = view.draw(params);
     curl.draw(drawn.request);
     return { ...drawn, view };
   };
@@ -95,20 +95,20 @@ function changeBetween(before, after) {
   return `The server's model has changed. Everything is drawn afresh, from ${model}.`;
 }
 
-/** The note lasts until the visitor's next step. */
-function noteServerChange(info, choice) {
+/** Adds a note if the server has changed. It lasts until the user's next step. */
+function noteServerChange(info, params) {
   if (servedInfo && servedInfo.fingerprint !== info.fingerprint) {
     serverChange = { note: changeBetween(servedInfo, info), address: stateAddress() };
   }
   servedInfo = info;
   if (serverChange?.address !== stateAddress()) serverChange = null;
-  if (serverChange) choice.notes.add(serverChange.note);
+  if (serverChange) params.notes.add(serverChange.note);
 }
 
 /** Old results are dimmed while new ones load. If those fail, the results of another input go. */
-function markResults({ view, input, isCurrent, isPartial }, failure) {
+function markResults({ view, input, isCurrent, isPartial }, error) {
   byId("results").classList.toggle("stale", !isCurrent);
-  byId("results").classList.toggle("failed", Boolean(failure));
+  byId("results").classList.toggle("failed", Boolean(error));
   for (const saveButton of document.querySelectorAll(".results .save")) {
     saveButton.disabled = !isCurrent || isPartial;
   }
@@ -116,12 +116,14 @@ function markResults({ view, input, isCurrent, isPartial }, failure) {
   if (isCurrent) {
     view.shownInput = JSON.stringify(input);
     view.results.classList.remove("empty");
-  } else if (failure && view.shownInput !== JSON.stringify(input)) {
+  } else if (error && view.shownInput !== JSON.stringify(input)) {
     view.results.classList.add("empty");
   }
 }
 
-/** Scrolls to each row or token that a sentence points to, once, so that the user can scroll away. */
+/**
+ * Scrolls to each row or token that a sentence points to, once, so that the user can scroll away.
+ */
 function reveal() {
   for (const node of document.querySelectorAll("[data-reveal]")) {
     if (!revealed.has(node)) scrollWithinBox(node);
@@ -129,23 +131,23 @@ function reveal() {
   }
 }
 
-/** Returns whether every reply has come, with no failure. */
+/** Draws the page. Returns whether every response has come, with no error. */
 function render() {
-  const choice = new Choice();
-  const info = ask(INFO, withName);
+  const params = new Params();
+  const info = useResponse(INFO, withName);
   let drawn = { isCurrent: false };
   if (info) {
-    noteServerChange(info, choice);
+    noteServerChange(info, params);
     const drawPage = buildPage(info, darkMode.matches);
-    drawn = drawPage(choice);
+    drawn = drawPage(params);
   }
-  const progress = finishAsking();
-  markResults(drawn, progress.failure);
+  const progress = finishRender();
+  markResults(drawn, progress.error);
   reveal();
-  showMessages(progress, info, choice, drawn);
-  return !progress.isBusy && !progress.failure;
+  showMessages(progress, info, params, drawn);
+  return !progress.isBusy && !progress.error;
 }
 
 darkMode.addEventListener("change", redraw);
-addEventListener("focus", checkServer); // the visitor may be back from restarting the server
+addEventListener("focus", checkServer); // the user may be back from restarting the server
 watch(() => keepFocus(render));

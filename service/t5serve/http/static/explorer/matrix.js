@@ -4,7 +4,7 @@ export const range = (count) => Array.from({ length: count }, (_, index) => inde
 export const clamp = (value, min, max) => Math.max(min, Math.min(value, max));
 
 /** The indices up to `count`, in groups of at most `size`. */
-export function groupsOf(count, size) {
+export function chunkedRange(count, size) {
   const indices = range(count);
   const groups = [];
   for (let first = 0; first < count; first += size) groups.push(indices.slice(first, first + size));
@@ -46,10 +46,10 @@ export function logSumExp(scores) {
 }
 
 /**
- * Each block keeps its value farthest from 0, where a mean would wash out a thin line. NaN is a cell
- * with no value.
+ * Downsamples a matrix. Each block keeps its value farthest from 0, since a mean would wash out a
+ * thin line. NaN is a cell with no value.
  */
-export function shrink(matrix, maxRows, maxColumns) {
+export function maxPool(matrix, maxRows, maxColumns) {
   if (matrix.rows <= maxRows && matrix.columns <= maxColumns) return matrix;
   const small = zeros(Math.min(matrix.rows, maxRows), Math.min(matrix.columns, maxColumns));
   small.values.fill(NaN);
@@ -73,7 +73,7 @@ export function lowerTriangle(matrix) {
 }
 
 /** The magnitude that a `share` of the values stay under, from a sample of them. */
-export function usualMagnitude(values, share) {
+export function absoluteQuantile(values, share) {
   // A prime, so that the sample follows no column and no diagonal.
   const sample = new Float32Array(Math.min(values.length, 4099));
   for (let i = 0; i < sample.length; i++) {
@@ -82,8 +82,10 @@ export function usualMagnitude(values, share) {
   return sample.sort()[Math.floor(share * sample.length)];
 }
 
-/** Let the browser handle input. A timer would do, but is slowed to one a second in a hidden tab. */
-export async function pause(signal) {
+/**
+ * Lets the browser handle input. A timer would do, but is slowed to one a second in a hidden tab.
+ */
+export async function yieldToBrowser(signal) {
   const { port1, port2 } = new MessageChannel();
   await new Promise((resolve) => {
     port1.onmessage = resolve;

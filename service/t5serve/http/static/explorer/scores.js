@@ -1,15 +1,24 @@
 // A head's scores, worked out again from the queries, keys and bias that the server returns.
 
-import { at, dot, indexOfLargest, logSumExp, pause, range, rowOf, zeros } from "./matrix.js";
+import {
+  at,
+  dot,
+  indexOfLargest,
+  logSumExp,
+  range,
+  rowOf,
+  yieldToBrowser,
+  zeros,
+} from "./matrix.js";
 import { matrixOf } from "./server/safetensors.js";
 
-const CELLS_BETWEEN_PAUSES = 65536;
+const CELLS_BETWEEN_YIELDS = 65536;
 
 async function forEachQuery(length, signal, work) {
-  const step = Math.ceil(CELLS_BETWEEN_PAUSES / length);
+  const step = Math.ceil(CELLS_BETWEEN_YIELDS / length);
   for (let query = 0; query < length; query++) {
     work(query);
-    if (query % step === step - 1) await pause(signal);
+    if (query % step === step - 1) await yieldToBrowser(signal);
   }
 }
 
@@ -38,7 +47,7 @@ function biasByDiagonal({ table, ranges }, biasScale, layer, head, length) {
 
 /**
  * The overlap of a head's `weights` with the softmax of its bias alone, averaged over the queries.
- * It needs only `tables`, the reply of /bias, so it can be worked out for every head.
+ * It needs only `tables`, the response of /bias, so it can be worked out for every head.
  */
 export function positionShare(weights, tables, biasScale, layer, head) {
   const length = weights.rows;
@@ -56,10 +65,10 @@ export function positionShare(weights, tables, biasScale, layer, head) {
   return shared / length;
 }
 
-async function contentOf(reply, attentionScale, signal) {
-  const length = reply.tokens.length;
-  const queries = matrixOf(reply.queries);
-  const keys = matrixOf(reply.keys);
+async function contentOf(response, attentionScale, signal) {
+  const length = response.tokens.length;
+  const queries = matrixOf(response.queries);
+  const keys = matrixOf(response.keys);
   const keyVectors = range(length).map((key) => rowOf(keys, key));
   const content = zeros(length, length);
   await forEachQuery(length, signal, (query) => {
@@ -72,15 +81,17 @@ async function contentOf(reply, attentionScale, signal) {
   return content;
 }
 
-/** One head's reply with `weights`, `content` and `scores`; with a bias also `bias`, `overlaps`. */
-export async function withScores(reply, attentionScale, signal) {
-  const length = reply.tokens.length;
-  const weights = matrixOf(reply.attentions);
-  const content = await contentOf(reply, attentionScale, signal);
-  if (!reply.position_bias) return { ...reply, weights, content, scores: content };
+/**
+ * One head's response with `weights`, `content` and `scores`; with a bias also `bias`, `overlaps`.
+ */
+export async function withScores(response, attentionScale, signal) {
+  const length = response.tokens.length;
+  const weights = matrixOf(response.attentions);
+  const content = await contentOf(response, attentionScale, signal);
+  if (!response.position_bias) return { ...response, weights, content, scores: content };
 
-  const biasScale = reply.asked.bias_scale ?? 1; // the reply holds the learned values
-  const bias = matrixOf(reply.position_bias);
+  const biasScale = response.requestBody.bias_scale ?? 1; // the response holds the learned values
+  const bias = matrixOf(response.position_bias);
   const scores = zeros(length, length);
   const overlaps = { content: 0, position: 0 };
   await forEachQuery(length, signal, (query) => {
@@ -94,5 +105,5 @@ export async function withScores(reply, attentionScale, signal) {
     overlaps.content += overlap(contentRow, rowOf(weights, query)) / length;
     overlaps.position += overlap(biasRow, rowOf(weights, query)) / length;
   });
-  return { ...reply, weights, content, bias, scores, overlaps };
+  return { ...response, weights, content, bias, scores, overlaps };
 }

@@ -1,7 +1,7 @@
-// All that the visitor has asked for. The URL's fragment mirrors it, so a link, a reload and Back
+// All that the user has asked for. The URL's fragment mirrors it, so a link, a reload and Back
 // each restore it. Browsers never send the fragment to a server.
 //
-// Values are strings, just as they were typed or linked. choice.js fits them to the model.
+// Values are strings, just as they were typed or linked. params.js validates them.
 
 export const DEFAULTS = {
   view: "attention",
@@ -56,13 +56,15 @@ const HISTORY_RETRY_MS = 10_000;
 
 export const state = { ...DEFAULTS };
 
-/** The name that holds this value: its own, or while that is null, the one that it inherits from. */
+/**
+ * The name that holds this value: its own, or while that is null, the one that it inherits from.
+ */
 export const resolve = (name) => (state[name] === null ? INHERITS_FROM[name] : name);
 export const valueOf = (name) => state[resolve(name)];
 
 let onChange;
 let lastGesture = null;
-let givenNames = []; // of the values that the last step set
+let justSetNames = []; // of the values that the last step set
 let historyTimer;
 
 function readAddress() {
@@ -70,24 +72,25 @@ function readAddress() {
   for (const [name, fallback] of Object.entries(DEFAULTS)) {
     state[name] = fragment.get(name) ?? fallback;
   }
-  givenNames = history.state ?? Object.keys(DEFAULTS); // a link gives them all
+  justSetNames = history.state ?? Object.keys(DEFAULTS); // a link gives them all
   lastGesture = null;
 }
 
 /** Whether the last step set this value. If not, it may be left from another view or text. */
-export const wasJustGiven = (name) => givenNames.includes(resolve(name));
+export const wasJustSet = (name) => justSetNames.includes(resolve(name));
 
 export function stateAddress() {
   const changed = Object.entries(state).filter(([name, value]) => value !== DEFAULTS[name]);
   return `#${new URLSearchParams(changed)}`;
 }
 
-/** `method` is "pushState" or "replaceState". */
+/** Writes the state to the URL. `method` is "pushState" or "replaceState". */
 function writeAddress(method) {
   try {
-    history[method](givenNames, "", stateAddress());
+    history[method](justSetNames, "", stateAddress());
   } catch {
-    // Safari throws after 100 writes in a short time, as from a held key. Others drop them silently.
+    // Safari throws after 100 writes in a short time, as from a held key. Others drop them
+    // silently.
   }
   clearTimeout(historyTimer);
   if (stateAddress() !== (location.hash || "#")) {
@@ -95,26 +98,26 @@ function writeAddress(method) {
   }
 }
 
-/** Returns whether the state has changed. */
+/** Sets values and renders. Returns whether the state has changed. */
 function apply(values, method) {
   const before = stateAddress();
   for (const [name, value] of Object.entries(values)) {
     state[name] = String(value);
   }
-  givenNames = Object.keys(values);
+  justSetNames = Object.keys(values);
   const hasChanged = stateAddress() !== before;
   if (hasChanged) writeAddress(method);
   onChange();
   return hasChanged;
 }
 
-/** One step, which Back undoes. */
+/** Sets values as one step, which Back undoes. */
 export function change(values) {
   lastGesture = null;
   apply(values, "pushState");
 }
 
-/** A part of a gesture, such as typing or dragging. Back undoes the whole gesture. */
+/** Sets values as part of a gesture, such as typing or dragging. Back undoes the whole gesture. */
 export function adjust(values) {
   const gesture = { names: Object.keys(values).join(), time: performance.now() };
   const goesOn =
@@ -124,7 +127,7 @@ export function adjust(values) {
   if (goesOn || hasChanged) lastGesture = gesture;
 }
 
-/** For what changes outside the state: a reply has come, or a map has another size. */
+/** Renders after a change outside the state: a response has come, or a map has another size. */
 export function redraw() {
   onChange();
 }

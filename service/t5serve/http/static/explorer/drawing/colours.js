@@ -1,8 +1,8 @@
 // No scale depends on telling red from green: amounts differ in lightness, and signs are blue
 // against orange.
 //
-// A scale is {ramp, place, ticks}. It places a value between 0 and 1 on one of the theme's ramps,
-// and has [value, label] ticks for its colour bar.
+// A scale is {colormap, normalize, ticks}. It maps a value to between 0 and 1, on one of the
+// theme's colormaps, and has [value, label] ticks for its colour bar.
 
 import { clamp, range } from "../matrix.js";
 
@@ -13,7 +13,7 @@ function channelsOf(hex) {
 }
 
 /** A colour for each level, as [r, g, b], evenly through the `stops`. */
-function ramp(stops) {
+function colormap(stops) {
   return range(NUM_LEVELS).map((level) => {
     const position = (level / (NUM_LEVELS - 1)) * (stops.length - 1);
     const below = Math.min(Math.floor(position), stops.length - 2);
@@ -29,8 +29,8 @@ export const LIGHT = {
   muted: "#586273",
   line: "#c3c9d3",
   mark: "#c24e00",
-  amount: ramp(["#f5f8fc", "#b9d9ee", "#5a9fd4", "#2558a8", "#101f55"]),
-  signed: ramp(["#173f86", "#72aadb", "#f6f5f2", "#f0a04b", "#8a3a00"]),
+  amount: colormap(["#f5f8fc", "#b9d9ee", "#5a9fd4", "#2558a8", "#101f55"]),
+  signed: colormap(["#173f86", "#72aadb", "#f6f5f2", "#f0a04b", "#8a3a00"]),
 };
 
 const DARK = {
@@ -39,20 +39,20 @@ const DARK = {
   muted: "#9ca6b7",
   line: "#414a5c",
   mark: "#ffab5c",
-  amount: ramp(["#10141d", "#1d3d70", "#2f7fbd", "#86cbe6", "#f6fbe4"]),
-  signed: ramp(["#b5dcff", "#3474b8", "#171a21", "#b26218", "#ffd9a0"]),
+  amount: colormap(["#10141d", "#1d3d70", "#2f7fbd", "#86cbe6", "#f6fbe4"]),
+  signed: colormap(["#b5dcff", "#3474b8", "#171a21", "#b26218", "#ffd9a0"]),
 };
 
 export const darkMode = matchMedia("(prefers-color-scheme: dark)");
 export const pageTheme = () => (darkMode.matches ? DARK : LIGHT);
 
 export function levelOf(scale, value) {
-  return clamp(Math.round((NUM_LEVELS - 1) * scale.place(value)), 0, NUM_LEVELS - 1);
+  return clamp(Math.round((NUM_LEVELS - 1) * scale.normalize(value)), 0, NUM_LEVELS - 1);
 }
 
 /** A value's colour, and a colour for text on it. */
 export function coloursOf(scale, value, theme) {
-  const [red, green, blue] = theme[scale.ramp][levelOf(scale, value)];
+  const [red, green, blue] = theme[scale.colormap][levelOf(scale, value)];
   const linear = (channel) => (channel / 255) ** 2.2;
   const luminance = 0.2126 * linear(red) + 0.7152 * linear(green) + 0.0722 * linear(blue);
   return { ground: `rgb(${red},${green},${blue})`, ink: luminance > 0.18 ? "#000" : "#fff" };
@@ -68,15 +68,15 @@ const plainTicks = (values) => values.map((value) => [value, String(value)]);
 
 /** One scale for all heads, so they can be compared. The square root shows small weights. */
 export const WEIGHTS = {
-  ramp: "amount",
-  place: Math.sqrt,
+  colormap: "amount",
+  normalize: Math.sqrt,
   ticks: plainTicks([0, 0.05, 0.25, 0.5, 1]),
 };
 
 export function amountScale(largest) {
   return {
-    ramp: "amount",
-    place: (value) => value / (largest || 1),
+    colormap: "amount",
+    normalize: (value) => value / (largest || 1),
     ticks: plainTicks([0, Math.round(largest / 2), largest]),
   };
 }
@@ -84,8 +84,8 @@ export function amountScale(largest) {
 export function signedScale(magnitude) {
   const limit = Number(magnitude.toPrecision(2)) || 1;
   return {
-    ramp: "signed",
-    place: (value) => 0.5 + value / (2 * limit),
+    colormap: "signed",
+    normalize: (value) => 0.5 + value / (2 * limit),
     ticks: [
       [-limit, `≤ −${limit}`],
       [0, "0"],

@@ -1,16 +1,16 @@
 // Saves a plot as a figure that stands on its own: always light, large enough for its labels, and
 // with a caption that says where it came from.
 //
-// For that a plot has a `title`, the `model` (the reply of /info), and the entries of its `caption`
-// (see caption.js). If it is about a `text`, the file's name has that text's first words.
+// For that a plot has a `title`, the `model` (the response of /info), and the entries of its
+// `caption` (see caption.js). If it is about a `text`, the file's name has that text's first words.
 
 import { download, element } from "../dom.js";
-import { digestOf, isolated } from "../format.js";
+import { bidiIsolate, digestOf } from "../format.js";
 import { clamp } from "../matrix.js";
 import { modelEntries } from "./caption.js";
 import { LIGHT } from "./colours.js";
-import { canvasPen, svgPen, widthOf } from "./pens.js";
 import { LINE, cellBox, drawPlot, layOut, outset, poolingNote } from "./plot.js";
+import { canvasRenderer, svgRenderer, widthOf } from "./renderers.js";
 
 const MARGIN = 16;
 const TITLE_ROOM = 30;
@@ -20,7 +20,7 @@ const LABEL_ROOM = 200;
 const MAX_LABELLED_TOKENS = 100; // more would be too small to read on a printed page
 const PNG_PIXEL_RATIO = 3;
 
-/** Breaks at spaces where there are any, as there are not in Chinese. */
+/** Breaks a text into lines: at spaces, or anywhere in a script that has none. */
 function wrap(text, width) {
   const lines = [];
   let line = "";
@@ -55,10 +55,10 @@ function layoutOf(plot) {
 }
 
 /**
- * `makePen(width, height)` is called once the size is known. Returns that pen. `mark` is
- * {cell, readout}, or null for a figure with no mark.
+ * Draws the whole figure. `makeRenderer(width, height)` is called once the size is known. Returns
+ * that renderer. `mark` is {cell, readout}, or null for a figure with no mark.
  */
-function drawFigure(makePen, plot, mark) {
+function drawFigure(makeRenderer, plot, mark) {
   const innerWidth = widthFor(plot);
   const layout = layoutOf(plot);
   const caption = captionOf(plot, mark);
@@ -66,7 +66,7 @@ function drawFigure(makePen, plot, mark) {
   const lines = [];
   for (const [name, text] of caption) {
     // A sentence that has isolated its own tokens reads from left to right as a whole.
-    const isolate = text.includes("\u2068") ? String : isolated;
+    const isolate = text.includes("\u2068") ? String : bidiIsolate;
     wrap(text, innerWidth - nameWidth).forEach((line, index) => {
       lines.push({ name: index === 0 ? name : "", text: isolate(line) });
     });
@@ -74,23 +74,25 @@ function drawFigure(makePen, plot, mark) {
 
   const width = innerWidth + 2 * MARGIN;
   const height = layout.height + lines.length * CAPTION_LINE + MARGIN;
-  const pen = makePen(width, height);
-  pen.rectangle({ left: 0, top: 0, width, height }, { fill: LIGHT.ground });
-  pen.text(plot.title, MARGIN, MARGIN + 8, { colour: LIGHT.ink, size: 15, isBold: true });
-  drawPlot(pen, plot, layout, LIGHT);
+  const renderer = makeRenderer(width, height);
+  renderer.rectangle({ left: 0, top: 0, width, height }, { fill: LIGHT.ground });
+  renderer.text(plot.title, MARGIN, MARGIN + 8, { colour: LIGHT.ink, size: 15, isBold: true });
+  drawPlot(renderer, plot, layout, LIGHT);
   if (mark) {
     const around = outset(cellBox(layout, ...mark.cell), 1);
-    pen.rectangle(around, { stroke: LIGHT.mark, strokeWidth: 2 });
+    renderer.rectangle(around, { stroke: LIGHT.mark, strokeWidth: 2 });
   }
   lines.forEach(({ name, text }, index) => {
     const y = layout.height + (index + 0.7) * CAPTION_LINE;
-    if (name) pen.text(name, MARGIN, y, { colour: LIGHT.muted });
-    pen.text(text, MARGIN + nameWidth, y, { colour: LIGHT.ink });
+    if (name) renderer.text(name, MARGIN, y, { colour: LIGHT.muted });
+    renderer.text(text, MARGIN + nameWidth, y, { colour: LIGHT.ink });
   });
-  return pen;
+  return renderer;
 }
 
-/** The name ends in a digest of the caption, so it too differs whenever the figure does. */
+/**
+ * A figure's file name. It ends in a digest of the caption, so it differs whenever the figure does.
+ */
 function fileName(plot, mark) {
   const opening = [...(plot.text ?? "")].slice(0, 24).join("");
   const digest = digestOf(JSON.stringify(captionOf(plot, mark)));
@@ -99,13 +101,13 @@ function fileName(plot, mark) {
 }
 
 export function saveSvg(plot, mark) {
-  const text = drawFigure(svgPen, plot, mark).finish();
+  const text = drawFigure(svgRenderer, plot, mark).finish();
   download(`${fileName(plot, mark)}.svg`, new Blob([text], { type: "image/svg+xml" }));
 }
 
 export function savePng(plot, mark) {
   const canvas = element("canvas");
-  const makePen = (width, height) => canvasPen(canvas, width, height, PNG_PIXEL_RATIO);
-  drawFigure(makePen, plot, mark);
+  const makeRenderer = (width, height) => canvasRenderer(canvas, width, height, PNG_PIXEL_RATIO);
+  drawFigure(makeRenderer, plot, mark);
   canvas.toBlob((blob) => download(`${fileName(plot, mark)}.png`, blob));
 }

@@ -11,10 +11,10 @@
 //
 // Nothing but a cell's number is drawn over the cells, since a column can be one pixel wide.
 
-import { isolated, shortened } from "../format.js";
-import { at, lowerTriangle, range, shrink } from "../matrix.js";
+import { bidiIsolate, ellipsize } from "../format.js";
+import { at, lowerTriangle, maxPool, range } from "../matrix.js";
 import { NUM_LEVELS, coloursOf } from "./colours.js";
-import { widthOf } from "./pens.js";
+import { widthOf } from "./renderers.js";
 
 export const LINE = 13; // the room that one label takes across its axis
 const AXIS_TITLE = 20;
@@ -29,14 +29,16 @@ const COLOUR_BAR = { room: 56, maxWidth: 260, height: 9 };
 const HATCH_SPACING = 7;
 const ROUND_STEPS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000];
 
-// A position stands next to its tick, where a turned ▁ would look like another tick.
+// A position stands next to its tick, where a rotated ▁ would look like another tick.
 const rowText = (label, index) => `${label} (${index})`;
 const columnText = (label, index) => `(${index}) ${label}`;
 
-/** {index, text} for every label if they fit along `length`, else for round positions and the last. */
+/**
+ * {index, text} for every label if they fit along `length`, else for round positions and the last.
+ */
 function ticksOf(labels, count, length, maxCharacters, numbered = rowText) {
   const cell = length / count;
-  const labelAt = (index) => isolated(shortened(labels[index], maxCharacters));
+  const labelAt = (index) => bidiIsolate(ellipsize(labels[index], maxCharacters));
   if (labels && cell >= LINE) return range(count).map((index) => ({ index, text: labelAt(index) }));
 
   const gap = labels ? 2 * LINE : widthOf(String(count)) + LABEL_GAP;
@@ -81,7 +83,7 @@ export function layOut(plot, width, maxCharacters, corner = { left: 0, top: 0 })
   const { rows, columns } = plot.matrix;
   const margin = plot.rowTitle ? AXIS_TITLE : 0;
 
-  // The labels' width decides the cells' size, and that decides which labels fit. Twice settles it.
+  // The labels' width decides the cells' size, and that decides which labels fit. Two rounds do.
   let rowTicks = ticksOf(plot.rowLabels, rows, Infinity, maxCharacters);
   const roomBeside = (ticks) =>
     Math.max(1, width - margin - widest(ticks) - LABEL_GAP - RIGHT_MARGIN);
@@ -95,12 +97,12 @@ export function layOut(plot, width, maxCharacters, corner = { left: 0, top: 0 })
 
   const across = cellWidth * columns;
   const columnTicks = columnTicksOf(plot, across, maxCharacters);
-  const isTurned = widest(columnTicks) + 2 > cellWidth * tickStep(columnTicks);
+  const isRotated = widest(columnTicks) + 2 > cellWidth * tickStep(columnTicks);
   const left = corner.left + margin + widest(rowTicks) + LABEL_GAP;
-  const top = corner.top + margin + (isTurned ? widest(columnTicks) : LINE) + LABEL_GAP;
+  const top = corner.top + margin + (isRotated ? widest(columnTicks) : LINE) + LABEL_GAP;
   const grid = { left, top, width: across, height: cellHeight * rows };
   const height = Math.ceil(top + grid.height + COLOUR_BAR.room);
-  const ticks = { rowTicks, columnTicks, isTurned };
+  const ticks = { rowTicks, columnTicks, isRotated };
   return { corner, left, top, height, room, grid, cellWidth, cellHeight, ...ticks };
 }
 
@@ -130,7 +132,7 @@ function middleOf(layout, row, column) {
   return [x, y];
 }
 
-/** Large enough to be seen where a cell is less than a pixel. */
+/** The box around a cell, large enough to be seen even if the cell is smaller than a pixel. */
 export function cellBox(layout, row, column) {
   const [x, y] = middleOf(layout, row, column);
   const width = Math.max(layout.cellWidth, MIN_CURSOR);
@@ -138,7 +140,7 @@ export function cellBox(layout, row, column) {
   return { left: x - width / 2, top: y - height / 2, width, height };
 }
 
-function drawCellTexts(pen, plot, layout, theme) {
+function drawCellTexts(renderer, plot, layout, theme) {
   if (!plot.cellText || Math.min(layout.cellWidth, layout.cellHeight) < MIN_CELL_WITH_TEXT) return;
   const cells = [];
   for (const row of range(plot.matrix.rows)) {
@@ -150,76 +152,77 @@ function drawCellTexts(pen, plot, layout, theme) {
   if (cells.some((cell) => widthOf(cell.text) + 2 > layout.cellWidth)) return;
   for (const { row, column, value, text } of cells.filter((cell) => cell.text)) {
     const colour = coloursOf(plot.scale, value, theme).ink;
-    pen.text(text, ...middleOf(layout, row, column), { colour, align: "middle", size: 11 });
+    renderer.text(text, ...middleOf(layout, row, column), { colour, align: "middle", size: 11 });
   }
 }
 
 /** Upright stripes above the diagonal. */
-function drawMask(pen, { grid, cellWidth, cellHeight }, theme) {
+function drawMask(renderer, { grid, cellWidth, cellHeight }, theme) {
   let stripes = "";
   for (let x = cellWidth + HATCH_SPACING / 2; x < grid.width; x += HATCH_SPACING) {
     stripes += `M${grid.left + x},${grid.top}v${Math.floor(x / cellWidth) * cellHeight}`;
   }
-  pen.path(stripes, { stroke: theme.line });
+  renderer.path(stripes, { stroke: theme.line });
 }
 
-function drawAxes(pen, plot, layout, theme) {
+function drawAxes(renderer, plot, layout, theme) {
   const { corner, grid } = layout;
   const colour = plot.rowTitle ? theme.ink : theme.muted;
   let ticks = "";
   for (const { index, text } of layout.rowTicks) {
     const [, y] = middleOf(layout, index, 0);
     ticks += `M${grid.left - FRAME},${y}h${-TICK}`;
-    pen.text(text, grid.left - LABEL_GAP + 1, y, { colour, align: "end" });
+    renderer.text(text, grid.left - LABEL_GAP + 1, y, { colour, align: "end" });
   }
   for (const { index, text, isBold } of layout.columnTicks) {
     const [x] = middleOf(layout, 0, index);
     ticks += `M${x},${grid.top - FRAME}v${-TICK}`;
     const furthest = grid.left + layout.room - widthOf(text, isBold) / 2;
     const style = { colour, isBold };
-    if (layout.isTurned) pen.text(text, x, grid.top - LABEL_GAP + 1, { ...style, isTurned: true });
-    else pen.text(text, Math.min(x, furthest), grid.top - 13, { ...style, align: "middle" });
+    if (layout.isRotated) {
+      renderer.text(text, x, grid.top - LABEL_GAP + 1, { ...style, isRotated: true });
+    } else renderer.text(text, Math.min(x, furthest), grid.top - 13, { ...style, align: "middle" });
   }
-  pen.path(ticks, { stroke: theme.muted });
+  renderer.path(ticks, { stroke: theme.muted });
   if (!plot.rowTitle) return;
   const style = { colour: theme.muted, align: "middle" };
-  pen.text(plot.rowTitle, corner.left + 7, grid.top + grid.height / 2, {
+  renderer.text(plot.rowTitle, corner.left + 7, grid.top + grid.height / 2, {
     ...style,
-    isTurned: true,
+    isRotated: true,
   });
-  pen.text(plot.columnTitle, grid.left + grid.width / 2, corner.top + 7, style);
+  renderer.text(plot.columnTitle, grid.left + grid.width / 2, corner.top + 7, style);
 }
 
-function drawColourBar(pen, plot, { corner, grid, room }, theme) {
+function drawColourBar(renderer, plot, { corner, grid, room }, theme) {
   const top = grid.top + grid.height + 24;
   const width = Math.min(room, COLOUR_BAR.maxWidth);
   const bar = { left: grid.left, top, width, height: COLOUR_BAR.height };
   const levels = { rows: 1, columns: NUM_LEVELS, values: Float32Array.from(range(NUM_LEVELS)) };
-  const byLevel = { ramp: plot.scale.ramp, place: (level) => level / (NUM_LEVELS - 1) };
+  const byLevel = { colormap: plot.scale.colormap, normalize: (level) => level / (NUM_LEVELS - 1) };
   const colour = theme.muted;
   const title = plot.causal ? `${plot.scaleTitle}. Striped: masked` : plot.scaleTitle;
   const furthest = Math.max(corner.left, bar.left + room - widthOf(title)); // on a phone
-  pen.text(title, Math.min(bar.left, furthest), top - 10, { colour });
-  pen.cells(levels, byLevel, theme, bar);
-  pen.rectangle(outset(bar, 0.5), { stroke: theme.line });
+  renderer.text(title, Math.min(bar.left, furthest), top - 10, { colour });
+  renderer.cells(levels, byLevel, theme, bar);
+  renderer.rectangle(outset(bar, 0.5), { stroke: theme.line });
 
   for (const [value, label] of plot.scale.ticks) {
-    const place = plot.scale.place(value);
-    const x = bar.left + place * width;
-    const align = { 0: "start", 1: "end" }[place] ?? "middle";
-    pen.path(`M${x},${top + bar.height}v3`, { stroke: colour });
-    pen.text(label, x, top + bar.height + 12, { colour, align });
+    const position = plot.scale.normalize(value);
+    const x = bar.left + position * width;
+    const align = { 0: "start", 1: "end" }[position] ?? "middle";
+    renderer.path(`M${x},${top + bar.height}v3`, { stroke: colour });
+    renderer.text(label, x, top + bar.height + 12, { colour, align });
   }
 }
 
-export function drawPlot(pen, plot, layout, theme) {
+export function drawPlot(renderer, plot, layout, theme) {
   const { matrix, causal, scale } = plot;
-  if (causal) drawMask(pen, layout, theme);
-  if (matrix.values.includes(NaN)) pen.rectangle(layout.grid, { fill: theme.line });
-  const pooled = shrink(causal ? lowerTriangle(matrix) : matrix, ...resolutionOf(plot, layout));
-  pen.cells(pooled, scale, theme, layout.grid);
-  pen.rectangle(outset(layout.grid, FRAME - 0.5), { stroke: theme.line });
-  drawCellTexts(pen, plot, layout, theme);
-  drawAxes(pen, plot, layout, theme);
-  drawColourBar(pen, plot, layout, theme);
+  if (causal) drawMask(renderer, layout, theme);
+  if (matrix.values.includes(NaN)) renderer.rectangle(layout.grid, { fill: theme.line });
+  const pooled = maxPool(causal ? lowerTriangle(matrix) : matrix, ...resolutionOf(plot, layout));
+  renderer.cells(pooled, scale, theme, layout.grid);
+  renderer.rectangle(outset(layout.grid, FRAME - 0.5), { stroke: theme.line });
+  drawCellTexts(renderer, plot, layout, theme);
+  drawAxes(renderer, plot, layout, theme);
+  drawColourBar(renderer, plot, layout, theme);
 }

@@ -2,11 +2,11 @@
 
 const KEY_NAME = `t5serve key for ${new URL(".", location.href).pathname}`;
 
-export const NO_REPLY = 0; // the status, if no whole reply came
+export const NO_RESPONSE = 0; // the status, if no whole response came
 
-/** `code` and `param` are those of the API's error object. */
+/** A failed request. `code` and `param` are those of the API's error object. */
 export class ServerError extends Error {
-  constructor(message, status = NO_REPLY, { code, param } = {}) {
+  constructor(message, status = NO_RESPONSE, { code, param } = {}) {
     super(message);
     this.status = status;
     this.code = code;
@@ -14,7 +14,10 @@ export class ServerError extends Error {
   }
 }
 
-/** Where a browser's privacy settings forbid storage, the key lasts only as long as the page. */
+/**
+ * Uses the session storage. If a browser's privacy settings forbid that, the key lasts only as long
+ * as the page.
+ */
 function withStorage(use) {
   try {
     return use(sessionStorage);
@@ -30,7 +33,7 @@ let keyStatus = "accepted";
 export const hasKey = () => Boolean(key);
 export const urlOf = (request) => new URL(request.path, location.href).href;
 
-/** By the last response: "accepted", which also holds if none is needed, "needed" or "wrong". */
+/** What the last response said of the key: "needed", "wrong", or else "accepted". */
 export const getKeyStatus = () => keyStatus;
 
 export function setKey(newKey) {
@@ -68,8 +71,8 @@ export async function dropKeyIfUnneeded(request) {
   if (key && (await sendWith(null, request)).ok) setKey("");
 }
 
-export async function refusalOf(response) {
-  const reply = await response.json().catch(() => null); // a proxy's error page is not JSON
-  const message = reply?.error?.message ?? `The request failed with status ${response.status}.`;
-  return new ServerError(message, response.status, reply?.error ?? {});
+export async function errorOf(response) {
+  const body = await response.json().catch(() => null); // a proxy's error page is not JSON
+  const message = body?.error?.message ?? `The request failed with status ${response.status}.`;
+  return new ServerError(message, response.status, body?.error ?? {});
 }

@@ -1,16 +1,17 @@
 // What a patching sweep starts from: two prompts, a metric, and each prompt's score with no patch.
 //
-// A metric is {name, request, score}. `request(body)` runs the prompts of `body.input_ids`, and
-// `score(result)` gives one number for each.
+// A metric is {name, request, score}, and a logit difference also has its two tokens' `labels`.
+// `request(body)` runs the prompts of `body.input_ids`, and `score(result)` gives one number for
+// each.
 
-import { counted, fixed, isolated, percent } from "../format.js";
+import { bidiIsolate, fixed, percent, pluralize } from "../format.js";
 import { sourceLabels, tokenLabel } from "../labels.js";
 import { dot, range, rowOf } from "../matrix.js";
-import { ask } from "./replies.js";
+import { useResponse } from "./cache.js";
 import {
   decodeRequest,
   encodeRequest,
-  partingStep,
+  firstDifferingStep,
   pooledRequest,
   predictionRequest,
 } from "./requests.js";
@@ -26,14 +27,15 @@ const SWAPPED =
   "Are the answers swapped?";
 
 /**
- * The replies to the clean and the corrupted request, or undefined until both have come. `noun` is
- * "prompt" or "answer", so that an error can name the text box at fault.
+ * The responses to the clean and the corrupted request, or undefined until both have come. `noun`
+ * is "prompt" or "answer", so that an error can name the text box at fault.
  */
-function askForBoth(requests, noun = "prompt") {
-  const replies = requests.map((request, index) =>
-    ask({ ...request, subject: `${ROLES[index]} ${noun}` }),
-  );
-  return replies.every(Boolean) ? replies : undefined;
+function useBoth(requests, noun = "prompt") {
+  const responses = requests.map((request, index) => {
+    const subject = `${ROLES[index]} ${noun}`;
+    return useResponse({ ...request, subject, id: subject + request.id });
+  });
+  return responses.every(Boolean) ? responses : undefined;
 }
 
 /** The positions at which two prompts have different tokens, or only one has a token. */
@@ -43,9 +45,9 @@ export function differingPositions(clean, corrupted) {
 }
 
 /** The characters of a prompt that lie before and after the tokens that the model read. */
-function truncatedText({ truncated, asked, offsets }) {
+function truncatedText({ truncated, requestBody, offsets }) {
   if (!truncated) return "";
-  const characters = [...asked.text];
+  const characters = [...requestBody.text];
   const spans = offsets.filter(([start, end]) => end > start).flat();
   const unread = [characters.slice(0, spans[0]), characters.slice(spans.at(-1))];
   return unread.flat().join("").trim();
@@ -58,7 +60,7 @@ const differInTruncatedText = (clean, corrupted) =>
 function logitDifference(answers, step) {
   const targetIds = answers[0].target_ids.slice(0, step + 1);
   const candidates = answers.map((answer) => answer.target_ids[step]);
-  const labels = answers.map((answer) => isolated(tokenLabel(answer.target_tokens[step])));
+  const labels = answers.map((answer) => bidiIsolate(tokenLabel(answer.target_tokens[step])));
   return {
     labels,
     name: `The logit of ${labels[0]} less that of ${labels[1]}, at step ${step} of the decoder`,
@@ -88,7 +90,7 @@ function answerWarnings(metric, [clean, corrupted], answer, step) {
   if (clean < corrupted) warnings.push(SWAPPED);
   const probability = Math.exp(answer.logprobs.values[step]);
   if (probability < UNLIKELY) {
-    const likeliest = isolated(tokenLabel(answer.top_tokens[step][0]));
+    const likeliest = bidiIsolate(tokenLabel(answer.top_tokens[step][0]));
     warnings.push(
       `After the clean prompt, the model gives ${metric.labels[0]} only ${percent(probability, 1)}, ` +
         `and would say ${likeliest}. Do the answers belong to these prompts?`,
@@ -100,8 +102,8 @@ function answerWarnings(metric, [clean, corrupted], answer, step) {
 const embeddingRequest = (body) => encodeRequest({ ...body, pooling: "model" });
 
 /** How far an embedding lies along the line from the corrupted prompt's to the clean prompt's. */
-function embeddingShift(replies) {
-  const [clean, corrupted] = replies.map((reply) => reply.embedding.values);
+function embeddingShift(responses) {
+  const [clean, corrupted] = responses.map((response) => response.embedding.values);
   const fromCorrupted = (vector) => vector.map((value, channel) => value - corrupted[channel]);
   const line = fromCorrupted(clean);
   const length = Math.sqrt(dot(line, line)) || 1;
@@ -113,15 +115,15 @@ function embeddingShift(replies) {
 }
 
 /** Why these prompts and answers allow no patching, if so. */
-function problemWith([clean, corrupted], answers) {
+function validate([clean, corrupted], answers) {
   const length = clean.input_ids.length;
   const [first] = differingPositions(clean, corrupted);
   if (length !== corrupted.input_ids.length) {
     const tokens = [clean, corrupted].map((prompt) => sourceLabels(prompt)[first] ?? "nothing");
     return (
-      `The clean prompt has ${counted(length, "token")}, and the corrupted one ` +
+      `The clean prompt has ${pluralize(length, "token")}, and the corrupted one ` +
       `${corrupted.input_ids.length}. Reword one, so that their tokens line up. ` +
-      `They first differ at token ${first}: ${tokens.map(isolated).join(" against ")}.`
+      `They first differ at token ${first}: ${tokens.map(bidiIsolate).join(" against ")}.`
     );
   }
   if (first === undefined && differInTruncatedText(clean, corrupted)) {
@@ -137,49 +139,54 @@ function problemWith([clean, corrupted], answers) {
   return undefined;
 }
 
-/** Returns {metric, warningsFor(scores)} or {problem}, once the replies that it needs have come. */
-function askForMetric(inputs, answers, unpatched) {
+/**
+ * The metric for these answers: {metric, warningsFor(scores)}, {inputError}, or undefined while it
+ * loads.
+ */
+function useMetric(inputs, answers, unpatched) {
   if (!answers.some(Boolean)) {
-    const embeddings = askForBoth(unpatched.map(embeddingRequest));
+    const embeddings = useBoth(unpatched.map(embeddingRequest));
     return embeddings && { metric: embeddingShift(embeddings), warningsFor: () => [] };
   }
   const scoring = answers.map((target) => predictionRequest({ ...inputs[0], target }));
-  const targets = askForBoth(scoring, "answer");
+  const targets = useBoth(scoring, "answer");
   if (!targets) return undefined;
-  const step = partingStep(...targets);
-  if (step === -1)
-    return { problem: "The model reads both answers as the same tokens. Change one." };
+  const step = firstDifferingStep(...targets);
+  if (step === -1) {
+    return { inputError: "The model reads both answers as the same tokens. Change one." };
+  }
   const metric = logitDifference(targets, step);
   return { metric, warningsFor: (scores) => answerWarnings(metric, scores, targets[0], step) };
 }
 
 /**
- * `inputs` are the clean and the corrupted prompt's fields, and `answers` their answers, or "".
+ * Scores both prompts with no patch. `inputs` are the clean and the corrupted prompt's fields, and
+ * `answers` their answers, or "".
  *
- * Returns {clean, corrupted}, each a reply of /encode, once all that is needed has come. They have
- * a `problem` beside them, or else a `score` each, the `answers`, the `metric`, a request's
- * `options`, any `warnings`, and the `secondsPerRun` of the model.
+ * Returns {clean, corrupted}, each a response of /encode, once all that is needed has come. They
+ * have an `inputError` beside them, or else a `score` each, the `answers`, the `metric`, a
+ * request's `options`, any `warnings`, and the `secondsPerRun` of the model.
  */
-export function askForExperiment(inputs, answers) {
-  const prompts = askForBoth(inputs.map(pooledRequest));
+export function useExperiment(inputs, answers) {
+  const prompts = useBoth(inputs.map(pooledRequest));
   if (!prompts) return undefined;
   const [clean, corrupted] = prompts;
-  const refusal = (problem) => ({ clean, corrupted, problem });
-  const problem = problemWith(prompts, answers);
-  if (problem) return refusal(problem);
+  const invalid = (inputError) => ({ clean, corrupted, inputError });
+  const inputError = validate(prompts, answers);
+  if (inputError) return invalid(inputError);
 
   const options = { max_length: inputs[0].max_length, bias_scale: inputs[0].bias_scale };
   const unpatched = prompts.map((prompt) => ({ ...options, input_ids: [prompt.input_ids] }));
-  const scoring = askForMetric(inputs, answers, unpatched);
+  const scoring = useMetric(inputs, answers, unpatched);
   if (!scoring) return undefined;
-  if (scoring.problem) return refusal(scoring.problem);
+  if (scoring.inputError) return invalid(scoring.inputError);
 
   const { metric } = scoring;
-  const runs = askForBoth(unpatched.map(metric.request));
+  const runs = useBoth(unpatched.map(metric.request));
   if (!runs) return undefined;
   const scores = runs.map(metric.score);
   if (Math.abs(scores[0] - scores[1]) < MIN_DIFFERENCE) {
-    return refusal("Both prompts get the same score, so a patch has nothing to restore.");
+    return invalid("Both prompts get the same score, so a patch has nothing to restore.");
   }
   const warnings = scoring.warningsFor(scores);
   if (differInTruncatedText(clean, corrupted)) {

@@ -4,7 +4,7 @@
 export const MAX_BIAS_SCALE = 3;
 const NUM_ALTERNATIVES = 5;
 
-/** The server's default. */
+/** What the server uses if a request has no `max_new_tokens`. */
 export const defaultMaxNewTokens = (info) => Math.min(64, info.limits.max_length);
 
 const get = (path) => ({ id: path, path });
@@ -15,33 +15,33 @@ export const biasRequest = (parameters) => get(`bias?${new URLSearchParams(param
 export const encodeRequest = (body) => post("encode", body);
 export const decodeRequest = (body) => post("decode", body);
 
-/** Pooling spares the reply an encoding that no map needs. */
+/** A request to /encode that is pooled, so that its response leaves out the large encoding. */
 export const pooledRequest = (body) => encodeRequest({ ...body, pooling: "mean" });
 
 export const predictionRequest = (body) =>
   decodeRequest({ ...body, top_logprobs: NUM_ALTERNATIVES });
 
 /** The fields that say what the encoder reads, and how. `name` is the state's name for the text. */
-export function encoderInput(choice, info, name = "text") {
-  const input = { text: choice.text(name) };
-  if (choice.flag("truncate")) input.truncate = true;
+export function encoderInput(params, info, name = "text") {
+  const input = { text: params.text(name) };
+  if (params.flag("truncate")) input.truncate = true;
   // A sentence model's own limit is often lower than what it can read.
   if (info.default_max_length < info.limits.max_length) input.max_length = info.limits.max_length;
-  const biasScale = choice.number("bias_scale", 0, MAX_BIAS_SCALE);
+  const biasScale = params.number("bias_scale", 0, MAX_BIAS_SCALE);
   if (biasScale === 1) return input;
   if (info.relative_bias) input.bias_scale = biasScale;
-  else choice.objectTo("bias_scale", "This model has no position bias to scale.");
+  else params.warn("bias_scale", "This model has no position bias to scale.");
   return input;
 }
 
-/** The same, with what the decoder is to score or predict. */
-export function decoderInput(choice, info) {
-  const input = encoderInput(choice, info);
-  if (choice.text("target")) {
-    input.target = choice.text("target");
-  } else if (choice.text("max_new_tokens")) {
+/** The encoder's input, with what the decoder is to score or predict. */
+export function decoderInput(params, info) {
+  const input = encoderInput(params, info);
+  if (params.text("target")) {
+    input.target = params.text("target");
+  } else if (params.text("max_new_tokens")) {
     const fallback = defaultMaxNewTokens(info);
-    input.max_new_tokens = choice.wholeNumber(
+    input.max_new_tokens = params.wholeNumber(
       "max_new_tokens",
       1,
       info.limits.max_length,
@@ -51,13 +51,13 @@ export function decoderInput(choice, info) {
   return input;
 }
 
-/** Whether a reply, of whichever head, is about this input. */
-export function isAbout(reply, input) {
+/** Whether a response, of whichever head, is about this input. */
+export function isAbout(response, input) {
   const fields = ["text", "truncate", "bias_scale", "target", "max_new_tokens"];
-  return fields.every((field) => reply.asked[field] === input[field]);
+  return fields.every((field) => response.requestBody[field] === input[field]);
 }
 
-/** The first step at which two replies of /decode have different tokens, or -1. */
-export function partingStep(reply, other) {
-  return reply.target_ids.findIndex((id, step) => id !== other.target_ids[step]);
+/** The first step at which two responses of /decode have different tokens, or -1. */
+export function firstDifferingStep(response, other) {
+  return response.target_ids.findIndex((id, step) => id !== other.target_ids[step]);
 }

@@ -3,19 +3,19 @@
 const ARRAYS = { F32: Float32Array, BF16: Uint16Array, I32: Int32Array };
 
 /**
- * The reply's fields with its tensors among them. For /encode and /decode they are the first
+ * The response's fields with its tensors among them. For /encode and /decode they are the first
  * result's, and `results` has them all.
  */
 export function readSafetensors(buffer) {
   const headerBytes = Number(new DataView(buffer).getBigUint64(0, true));
   const header = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, 8, headerBytes)));
   const { __metadata__: metadata, ...tensors } = header;
-  const reply = JSON.parse(metadata.response);
-  const results = reply.results ?? [reply];
+  const response = JSON.parse(metadata.response);
+  const results = response.results ?? [response];
   for (const [name, { dtype, shape, data_offsets: offsets }] of Object.entries(tensors)) {
     const size = shape.reduce((product, length) => product * length, 1);
     const values = new ARRAYS[dtype](buffer, 8 + headerBytes + offsets[0], size);
-    const [index, field] = reply.results ? name.split(".") : [0, name];
+    const [index, field] = response.results ? name.split(".") : [0, name];
     results[index][field] = { dtype, shape, values };
   }
   return { ...results[0], results };

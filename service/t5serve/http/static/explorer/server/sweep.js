@@ -3,8 +3,8 @@
 // A patch runs the corrupted prompt with one activation taken from the clean prompt. A sweep tries
 // every patch, in requests that are sent one at a time and stay within the server's limits.
 
-import { groupsOf, range, rowOf, zeros } from "../matrix.js";
-import { ask } from "./replies.js";
+import { chunkedRange, range, rowOf, zeros } from "../matrix.js";
+import { useResponse } from "./cache.js";
 import { pooledRequest } from "./requests.js";
 import { matrixOf } from "./safetensors.js";
 
@@ -16,14 +16,14 @@ const JSON_BYTES_PER_VALUE = 16;
 const asList = (vector) => Array.from(vector, (value) => Number(value.toPrecision(FLOAT_DIGITS)));
 
 /**
- * What can be patched. A map has a row for each layer, and `numColumns`. `reading` asks for one
+ * What can be patched. A map has a row for each layer, and `numColumns`. `outputs` asks for one
  * layer's activations, `edit` writes one column of them back, and that takes `numValues`.
  */
 const SITES = {
   residual: {
     numColumns: (info, length) => length,
     numValues: (info) => info.d_model,
-    reading: (layer) => ({ output_hidden_states: [layer] }),
+    outputs: (layer) => ({ output_hidden_states: [layer] }),
     edit(clean, position) {
       const vector = rowOf(matrixOf(clean.hidden_states), position);
       return { positions: [position], set: asList(vector) };
@@ -32,7 +32,7 @@ const SITES = {
   head: {
     numColumns: (info) => info.num_heads,
     numValues: (info, length) => length * info.d_kv,
-    reading: (layer) => ({ output_head_outputs: true, layers: [layer] }),
+    outputs: (layer) => ({ output_head_outputs: true, layers: [layer] }),
     edit(clean, head) {
       const outputs = matrixOf(clean.head_outputs, head);
       return { head, set: range(outputs.rows).map((row) => asList(rowOf(outputs, row))) };
@@ -43,13 +43,13 @@ const SITES = {
 function patchesPerRequest(info, length, valuesPerPatch) {
   const { limits } = info;
   const bodyBytes = JSON_BYTES_PER_VALUE * (valuesPerPatch + length);
-  const replyBytes = Float32Array.BYTES_PER_ELEMENT * info.embedding_size;
+  const responseBytes = Float32Array.BYTES_PER_ELEMENT * info.embedding_size;
   const most = Math.min(
     limits.max_inputs,
     (BATCHES_PER_REQUEST * info.max_batch_tokens) / length,
     Math.min(MAX_TOKENS, limits.max_queue_tokens) / length,
     limits.max_body_bytes / 2 / bodyBytes,
-    limits.max_response_bytes / 2 / replyBytes,
+    limits.max_response_bytes / 2 / responseBytes,
   );
   return Math.max(1, Math.floor(most));
 }
@@ -76,7 +76,9 @@ export class Sweep {
     this.restored = zeros(info.num_layers, numColumns);
     this.restored.values.fill(NaN);
     for (const layer of range(info.num_layers)) {
-      for (const columns of groupsOf(numColumns, partSize)) this.#parts.push({ layer, columns });
+      for (const columns of chunkedRange(numColumns, partSize)) {
+        this.#parts.push({ layer, columns });
+      }
     }
   }
 
@@ -84,25 +86,28 @@ export class Sweep {
     return this.#parts.length === 0;
   }
 
-  /** An estimate, from the patches so far. Before the first, it is from a run with no patch. */
+  /**
+   * The estimated time left, from the patches so far. Before the first, it is from a run with no
+   * patch.
+   */
   get secondsLeft() {
     const perPatch = this.numDone ? this.#seconds / this.numDone : this.#experiment.secondsPerRun;
     return perPatch * (this.restored.values.length - this.numDone);
   }
 
-  /** Takes in the reply that has come, if any, and asks for the next. */
+  /** Takes in the response that has come, if any, and asks for the next. */
   advance() {
     const { metric, clean, corrupted } = this.#experiment;
     while (!this.isDone && !this.isPaused) {
       const { layer, columns } = this.#parts[0];
       const request = this.requestFor(layer, columns);
-      const reply = request && ask(request);
-      if (!reply) return;
-      for (const result of reply.results) {
+      const response = request && useResponse(request);
+      if (!response) return;
+      for (const result of response.results) {
         const gained = metric.score(result) - corrupted.score;
         this.restored.values[this.numDone++] = gained / (clean.score - corrupted.score);
       }
-      this.#seconds += reply.seconds;
+      this.#seconds += response.seconds;
       this.#parts.shift();
     }
   }
@@ -111,18 +116,21 @@ export class Sweep {
   requestFor(layer, columns) {
     const { options, metric, clean, corrupted } = this.#experiment;
     const site = SITES[this.#site];
-    const reading = { ...options, input_ids: clean.input_ids, ...site.reading(layer) };
-    const activations = ask(pooledRequest(reading));
+    const body = { ...options, input_ids: clean.input_ids, ...site.outputs(layer) };
+    const activations = useResponse(pooledRequest(body));
     if (!activations) return undefined;
 
-    // A body can have megabytes, so it is not built again for each drawing.
-    const place = `${layer}: ${columns}`;
-    if (this.#patchRequest?.place !== place) {
+    // A body can have megabytes, so it is not built again for each render.
+    const cacheKey = `${layer}: ${columns}`;
+    if (this.#patchRequest?.cacheKey !== cacheKey) {
       const edits = columns.map((column, input) => {
         return { site: this.#site, layer, input, ...site.edit(activations, column) };
       });
       const prompts = columns.map(() => corrupted.input_ids);
-      this.#patchRequest = { ...metric.request({ ...options, input_ids: prompts, edits }), place };
+      this.#patchRequest = {
+        ...metric.request({ ...options, input_ids: prompts, edits }),
+        cacheKey,
+      };
     }
     return this.#patchRequest;
   }

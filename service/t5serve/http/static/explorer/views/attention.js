@@ -1,23 +1,23 @@
 // The encoder's attention: every head, one head's weights, and the steps that give them.
 
-import { box, card, element, memoized } from "../dom.js";
-import { biasEntries, sourceEntries } from "../drawing/caption.js";
-import { sourceLabels } from "../labels.js";
-import { rowOf } from "../matrix.js";
-import { checkbox, menu, radios, sourceControls } from "../parts/controls.js";
-import { heatmap, isMarked, weightsPlot } from "../parts/heatmap.js";
-import { overview } from "../parts/overview.js";
+import { breakdownCard } from "../components/breakdown.js";
+import { checkbox, menu, radios, sourceControls } from "../components/controls.js";
+import { heatmap, isMarked, weightsPlot } from "../components/heatmap.js";
+import { overview } from "../components/overview.js";
 import {
   pairMeasure,
   positionMeasure,
   ranking,
   statisticMeasure,
   strongestKeyMeasure,
-} from "../parts/ranking.js";
-import { stepsCard } from "../parts/steps.js";
-import { noteCut, tokenCount, tokenStrip } from "../parts/tokens.js";
+} from "../components/ranking.js";
+import { noteTruncation, tokenCount, tokenStrip } from "../components/tokens.js";
+import { box, card, element, memoized } from "../dom.js";
+import { biasEntries, sourceEntries } from "../drawing/caption.js";
+import { sourceLabels } from "../labels.js";
+import { rowOf } from "../matrix.js";
 import { positionShare, withScores } from "../scores.js";
-import { ask } from "../server/replies.js";
+import { useResponse } from "../server/cache.js";
 import { biasRequest, encoderInput, isAbout, pooledRequest } from "../server/requests.js";
 import { change } from "../state.js";
 
@@ -35,15 +35,15 @@ function headRequest(input, info, layer, head) {
   return pooledRequest({ ...input, ...outputs, layers: [layer], heads: [head] });
 }
 
-/** All that is drawn of one head. `buckets` is the reply of /bias, if the model has a bias. */
+/** All that is drawn of one head. `buckets` is the response of /bias, if the model has a bias. */
 function sceneOf(info, head, buckets) {
   const labels = sourceLabels(head);
-  const whose = `${head.asked.layers[0]}, head ${head.asked.heads[0]}`;
+  const whose = `${head.requestBody.layers[0]}, head ${head.requestBody.heads[0]}`;
   const plot = {
     ...weightsPlot(head.weights, labels, labels),
     title: `Attention, layer ${whose}`,
     model: info,
-    text: head.asked.text,
+    text: head.requestBody.text,
     caption: [...sourceEntries("Text", head), ...biasEntries(head)],
     rowTitle: "query",
     columnTitle: "key",
@@ -51,11 +51,17 @@ function sceneOf(info, head, buckets) {
   return { head, labels, plot, title: `Layer ${whose}`, buckets };
 }
 
-function measureOf(reply, rank, query, key) {
-  if (rank === "distance" || rank === "entropy") return statisticMeasure(reply, rank);
-  const labels = sourceLabels(reply);
-  if (rank === "token") return strongestKeyMeasure(reply.attentions, labels, query);
-  return pairMeasure(reply.attentions, 0, { rowLabels: labels, columnLabels: labels }, query, key);
+function measureOf(response, rank, query, key) {
+  if (rank === "distance" || rank === "entropy") return statisticMeasure(response, rank);
+  const labels = sourceLabels(response);
+  if (rank === "token") return strongestKeyMeasure(response.attentions, labels, query);
+  return pairMeasure(
+    response.attentions,
+    0,
+    { rowLabels: labels, columnLabels: labels },
+    query,
+    key,
+  );
 }
 
 export function attentionView(info) {
@@ -63,7 +69,9 @@ export function attentionView(info) {
   let cell = null; // {query, key} in it
   let picks = "query"; // what a press on a token chooses
 
-  /** The key is named too, or each head would bring its own strongest, and another ranking. */
+  /**
+   * Opens a head. It also sets the key, or the head's own strongest key would change the ranking.
+   */
   function chooseHead(layer, head, key = cell.key) {
     change({ layer, head, key, mark: isMarked("key") });
   }
@@ -83,28 +91,31 @@ export function attentionView(info) {
   const ranked = ranking(info.num_heads, chooseHead);
   const title = element("span");
   const map = heatmap("Attention weights");
-  const steps = stepsCard(info);
+  const breakdown = breakdownCard(info);
   const sceneFor = memoized(sceneOf);
   const measureFor = memoized(measureOf);
   const positionMeasureFor = memoized(positionMeasure);
 
-  function askForScene(request) {
-    const head = ask(request, (reply, signal) => withScores(reply, info.attention_scale, signal));
+  function useScene(request) {
+    const head = useResponse(request, (response, signal) =>
+      withScores(response, info.attention_scale, signal),
+    );
     if (!info.relative_bias) return head && sceneFor(info, head);
-    const buckets = ask(biasRequest({ stack: "encoder" }));
+    const buckets = useResponse(biasRequest({ stack: "encoder" }));
     return head && buckets && sceneFor(info, head, buckets);
   }
 
-  /** `loaded` is from the overview, once it has every map. */
-  function askForMeasure(input, rank, loaded) {
-    if (rank === "position")
+  /** The measure that ranks the heads. `loaded` is from the overview, once it has every map. */
+  function useMeasure(input, rank, loaded) {
+    if (rank === "position") {
       return loaded && positionMeasureFor(loaded.summaries, input.bias_scale);
+    }
     if (rank === "distance" || rank === "entropy") {
-      const statistics = ask(pooledRequest({ ...input, output_head_stats: true }));
+      const statistics = useResponse(pooledRequest({ ...input, output_head_stats: true }));
       return statistics && measureFor(statistics, rank, null, null);
     }
     const oneRow = { output_attentions: true, query_positions: [cell.query] };
-    const rows = ask(pooledRequest({ ...input, ...oneRow }));
+    const rows = useResponse(pooledRequest({ ...input, ...oneRow }));
     return rows && measureFor(rows, rank, cell.query, rank === "pair" ? cell.key : null);
   }
 
@@ -122,43 +133,43 @@ export function attentionView(info) {
     };
   }
 
-  function drawScene(choice) {
+  function drawScene(params) {
     const { tokens, weights } = scene.head;
-    const query = choice.index("query", tokens.length);
+    const query = params.index("query", tokens.length);
     const values = rowOf(weights, query);
-    const key = choice.key("key", values);
+    const key = params.key("key", values);
     cell = { query, key };
-    picks = picker.draw(choice);
+    picks = picker.draw(params);
     count.textContent = tokenCount(scene.head);
     title.textContent = scene.title;
     const { labels } = scene;
     strip.draw({ tokens, labels, values, chosen: query, marked: key, tabStop: cell[picks] });
     map.draw(scene.plot, query, key);
-    steps.draw(scene, query, key);
+    breakdown.draw(scene, query, key);
   }
 
-  function drawEveryHead(choice, input, layer, head) {
-    const rank = rankMenu.draw(choice, info.relative_bias ? RANKINGS_WITH_BIAS : RANKINGS);
+  function drawEveryHead(params, input, layer, head) {
+    const rank = rankMenu.draw(params, info.relative_bias ? RANKINGS_WITH_BIAS : RANKINGS);
     const isKnown = isAbout(scene.head, input);
     const loaded = heads.drawMaps(isKnown ? mapsOf(input, rank) : null);
-    const measure = isKnown ? askForMeasure(input, rank, loaded) : null;
+    const measure = isKnown ? useMeasure(input, rank, loaded) : null;
     heads.drawPressed((otherLayer, otherHead) => otherLayer === layer && otherHead === head);
     heads.drawMeasure(measure);
-    ranked.draw(measure, reverse.draw(choice), layer, head);
+    ranked.draw(measure, reverse.draw(params), layer, head);
   }
 
-  function draw(choice) {
-    source.draw(choice);
-    const input = encoderInput(choice, info);
-    const layer = choice.index("layer", info.num_layers);
-    const head = choice.index("head", info.num_heads);
+  function draw(params) {
+    source.draw(params);
+    const input = encoderInput(params, info);
+    const layer = params.index("layer", info.num_layers);
+    const head = params.index("head", info.num_heads);
     const request = headRequest(input, info, layer, head);
-    const current = askForScene(request);
+    const current = useScene(request);
     scene = current ?? scene;
     if (scene) {
-      if (isAbout(scene.head, input)) noteCut(scene.head, choice);
-      drawScene(choice);
-      drawEveryHead(choice, input, layer, head);
+      if (isAbout(scene.head, input)) noteTruncation(scene.head, params);
+      drawScene(params);
+      drawEveryHead(params, input, layer, head);
     }
     return { input, request, isCurrent: Boolean(current) };
   }
@@ -167,6 +178,6 @@ export function attentionView(info) {
   const rankControls = box("controls", rankMenu.node, reverse.node);
   const headsCard = card(["Every head", rankControls], heads.node, ranked.node);
   const mapCard = card([title, map.saveControls()], map.node);
-  const results = [box("columns", box("stack", tokensCard, headsCard), mapCard), steps.node];
+  const results = [box("columns", box("stack", tokensCard, headsCard), mapCard), breakdown.node];
   return { controls: [source.node], results, draw };
 }

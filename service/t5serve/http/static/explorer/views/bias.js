@@ -1,27 +1,27 @@
 // The position bias: the buckets, and what each head has learned for them. It needs no text.
 
+import { biasCurves, headValues, usualBias } from "../components/bias-curves.js";
+import { menu, numberField } from "../components/controls.js";
+import { heatmap } from "../components/heatmap.js";
 import { box, card, element, hint, memoized, table } from "../dom.js";
 import { amountScale, shade, signedScale } from "../drawing/colours.js";
-import { bucketRange, counted, fixed, signed } from "../format.js";
+import { bucketRange, fixed, pluralize, signed } from "../format.js";
 import { at, range } from "../matrix.js";
-import { biasCurves, headValues, usualBias } from "../parts/bias-curves.js";
-import { menu, numberField } from "../parts/controls.js";
-import { heatmap } from "../parts/heatmap.js";
-import { ask } from "../server/replies.js";
+import { useResponse } from "../server/cache.js";
 import { biasRequest } from "../server/requests.js";
 import { matrixOf } from "../server/safetensors.js";
 
 const MAX_LENGTH = 1024;
 const STACK_NAMES = { encoder: "Encoder", decoder: "Decoder" };
 
-function learnedValues(reply, layer) {
-  const values = matrixOf(reply.table, layer); // [buckets][heads]
+function learnedValues(response, layer) {
+  const values = matrixOf(response.table, layer); // [buckets][heads]
   const heads = range(values.columns);
   const scale = signedScale(usualBias(values.values));
   const rows = [];
-  for (const { bucket, min, max } of reply.ranges) {
+  for (const { bucket, min, max } of response.ranges) {
     // The decoder's first bucket also takes the later keys, but those are masked.
-    const holds = bucketRange({ min, max: reply.bidirectional ? max : (max ?? 0) });
+    const holds = bucketRange({ min, max: response.bidirectional ? max : (max ?? 0) });
     const row = element(
       "tr",
       {},
@@ -39,14 +39,16 @@ function learnedValues(reply, layer) {
   return table("Learned values", headings, rows);
 }
 
-/** `grid` is the reply of /bias for one head and a length. */
+/**
+ * The plots of the buckets and the bias. `grid` is the response of /bias for one head and a length.
+ */
 function plotsOf(info, grid, stack, whose) {
   const buckets = matrixOf(grid.buckets);
   const bias = matrixOf(grid.position_bias);
   const bucketAt = (query, key) => `bucket ${at(buckets, query, key)}`;
   const shared = {
     model: info,
-    caption: [["Length", counted(buckets.rows, "token")]],
+    caption: [["Length", pluralize(buckets.rows, "token")]],
     rowTitle: "query",
     columnTitle: "key",
     causal: !grid.bidirectional,
@@ -105,12 +107,12 @@ export function biasView(info) {
   });
   let plots = null; // the last that came
 
-  /** Only the tables tell how many layers have their own. Returns {layer, head, whose}. */
-  function drawTables(choice, tables) {
+  /** Draws the menus, the curves and the table. Returns {layer, head, whose}. */
+  function drawTables(params, tables) {
     const [numTables, , numHeads] = tables.table.shape;
     const isShared = numTables === 1;
-    const layer = isShared ? 0 : choice.index("layer", numTables);
-    const head = choice.index("head", numHeads);
+    const layer = isShared ? 0 : params.index("layer", numTables);
+    const head = params.index("head", numHeads);
     layerMenu.node.hidden = isShared;
     layerMenu.show(range(numTables), layer);
     headMenu.show(range(numHeads), head);
@@ -120,30 +122,30 @@ export function biasView(info) {
     return { layer, head, whose: isShared ? `head ${head}` : `layer ${layer}, head ${head}` };
   }
 
-  function drawMaps(choice) {
+  function drawMaps(params) {
     const { rows } = plots.biasPlot.matrix;
-    const query = choice.index("bias_query", rows);
-    const key = choice.index("bias_key", rows);
+    const query = params.index("bias_query", rows);
+    const key = params.index("bias_key", rows);
     title.textContent = plots.biasPlot.title;
     bucketMap.draw(plots.bucketPlot, query, key);
     biasMap.draw(plots.biasPlot, query, key);
   }
 
-  function draw(choice) {
-    const stack = stackMenu.draw(choice, stacks);
-    const length = choice.wholeNumber("length", 1, maxLength);
-    lengthField.draw(choice, length);
+  function draw(params) {
+    const stack = stackMenu.draw(params, stacks);
+    const length = params.wholeNumber("length", 1, maxLength);
+    lengthField.draw(params, length);
 
     let request;
     let grid;
-    const tables = ask(biasRequest({ stack }));
+    const tables = useResponse(biasRequest({ stack }));
     if (tables) {
-      const { layer, head, whose } = drawTables(choice, tables);
+      const { layer, head, whose } = drawTables(params, tables);
       request = biasRequest({ stack, query_length: length, layers: layer, heads: head });
-      grid = ask(request);
+      grid = useResponse(request);
       if (grid) plots = plotsFor(info, grid, stack, whose);
     }
-    if (plots) drawMaps(choice);
+    if (plots) drawMaps(params);
     return { input: { stack, length }, request, isCurrent: Boolean(grid) };
   }
 

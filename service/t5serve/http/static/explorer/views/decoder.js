@@ -1,17 +1,22 @@
 // The decoder: its prediction, its cross attention to the text, and its masked attention.
 
+import { menu, sourceControls, targetControls } from "../components/controls.js";
+import { heatmap, isMarked, weightsPlot } from "../components/heatmap.js";
+import { overview } from "../components/overview.js";
+import {
+  alternativesOf,
+  outcomeOf,
+  outputLine,
+  probabilitiesOf,
+} from "../components/prediction.js";
+import { pairMeasure, ranking } from "../components/ranking.js";
+import { noteTruncation, tokenCount, tokenStrip } from "../components/tokens.js";
 import { box, card, element, hint, memoized } from "../dom.js";
 import { biasEntries, sourceEntries, textEntries } from "../drawing/caption.js";
 import { fixed, named } from "../format.js";
 import { sourceLabels, targetLine, tokenLabel } from "../labels.js";
 import { rowOf } from "../matrix.js";
-import { menu, sourceControls, targetControls } from "../parts/controls.js";
-import { heatmap, isMarked, weightsPlot } from "../parts/heatmap.js";
-import { overview } from "../parts/overview.js";
-import { alternativesOf, outcomeOf, outputLine, probabilitiesOf } from "../parts/prediction.js";
-import { pairMeasure, ranking } from "../parts/ranking.js";
-import { noteCut, tokenCount, tokenStrip } from "../parts/tokens.js";
-import { ask } from "../server/replies.js";
+import { useResponse } from "../server/cache.js";
 import { decodeRequest, decoderInput, isAbout, predictionRequest } from "../server/requests.js";
 import { matrixOf } from "../server/safetensors.js";
 import { change } from "../state.js";
@@ -19,42 +24,45 @@ import { change } from "../state.js";
 const KINDS = { cross: "Cross attention", masked: "Masked attention" };
 const FIELDS = { cross: "cross_attentions", masked: "attentions" };
 
-/** The source of an overview's maps, for the input that gave `reply`. */
-export function decoderMaps(input, reply, kind) {
-  const numSteps = reply.target_tokens.length;
-  const valuesPerHead = numSteps * (numSteps + reply.tokens.length);
+/** The source of an overview's maps, for the input that gave `response`. */
+export function decoderMaps(input, response, kind) {
+  const numSteps = response.target_tokens.length;
+  const valuesPerHead = numSteps * (numSteps + response.tokens.length);
   return { request: decodeRequest(input), field: FIELDS[kind], valuesPerHead };
 }
 
-function captionOf(reply) {
-  const target = textEntries(reply.asked.target ? "Target" : "Predicted", targetLine(reply));
-  if (reply.finish_reason === "length") {
-    target.push(["", `The prediction was stopped at ${reply.target_tokens.length} tokens.`]);
+function captionOf(response) {
+  const target = textEntries(
+    response.requestBody.target ? "Target" : "Predicted",
+    targetLine(response),
+  );
+  if (response.finish_reason === "length") {
+    target.push(["", `The prediction was stopped at ${response.target_tokens.length} tokens.`]);
   }
-  return [...sourceEntries("Text", reply), ...target, ...biasEntries(reply)];
+  return [...sourceEntries("Text", response), ...target, ...biasEntries(response)];
 }
 
-/** All that is drawn of one head: the reply, and a plot of each kind. */
-function sceneOf(info, reply) {
-  const whose = `layer ${reply.asked.layers[0]}, head ${reply.asked.heads[0]}`;
-  const targets = reply.target_tokens.map(tokenLabel);
+/** All that is drawn of one head: the response, and a plot of each kind. */
+function sceneOf(info, response) {
+  const whose = `layer ${response.requestBody.layers[0]}, head ${response.requestBody.heads[0]}`;
+  const targets = response.target_tokens.map(tokenLabel);
   // Each step reads the token that the step before it predicted.
   const readSoFar = ["(start)", ...targets.slice(0, -1)];
   function plot(kind, columnLabels, columnTitle) {
     return {
-      ...weightsPlot(matrixOf(reply[FIELDS[kind]]), targets, columnLabels),
+      ...weightsPlot(matrixOf(response[FIELDS[kind]]), targets, columnLabels),
       title: `${KINDS[kind]}, ${whose}`,
       model: info,
-      text: reply.asked.text,
-      caption: captionOf(reply),
+      text: response.requestBody.text,
+      caption: captionOf(response),
       rowTitle: "step that predicts",
       columnTitle,
       causal: kind === "masked",
     };
   }
-  const cross = plot("cross", sourceLabels(reply), "source token");
+  const cross = plot("cross", sourceLabels(response), "source token");
   const masked = plot("masked", readSoFar, "token read so far");
-  return { reply, cross, masked };
+  return { response, cross, masked };
 }
 
 function measureOf(everyHead, kind, info, query, key) {
@@ -94,34 +102,34 @@ export function decoderView(info) {
   const sceneFor = memoized(sceneOf);
   const measureFor = memoized(measureOf);
 
-  const showOutput = memoized((reply, query) => {
+  const showOutput = memoized((response, query) => {
     const token = named(scene.cross.rowLabels, query);
-    const logprob = fixed(reply.logprobs.values[query]);
-    outcome.textContent = outcomeOf(reply);
-    output.replaceChildren(outputLine(reply));
+    const logprob = fixed(response.logprobs.values[query]);
+    outcome.textContent = outcomeOf(response);
+    output.replaceChildren(outputLine(response));
     stepNote.textContent = `${token} has log-probability ${logprob}. The likeliest at this step:`;
-    alternatives.replaceChildren(alternativesOf(reply, query));
-    sourceNote.textContent = `The source, ${tokenCount(reply)}, shaded by that step's attention:`;
+    alternatives.replaceChildren(alternativesOf(response, query));
+    sourceNote.textContent = `The source, ${tokenCount(response)}, shaded by that step's attention:`;
   });
 
-  function chooseCell(choice) {
-    const query = choice.index("step", scene.cross.matrix.rows);
-    const cross = choice.key("cross_key", rowOf(scene.cross.matrix, query));
-    const masked = choice.key("masked_key", rowOf(scene.masked.matrix, query));
+  function chooseCell(params) {
+    const query = params.index("step", scene.cross.matrix.rows);
+    const cross = params.key("cross_key", rowOf(scene.cross.matrix, query));
+    const masked = params.key("masked_key", rowOf(scene.masked.matrix, query));
     return { query, keys: { cross, masked } };
   }
 
   function drawScene() {
-    const { reply, cross } = scene;
-    showOutput(reply, cell.query);
+    const { response, cross } = scene;
+    showOutput(response, cell.query);
     targetStrip.draw({
-      tokens: reply.target_tokens,
+      tokens: response.target_tokens,
       labels: cross.rowLabels,
-      values: probabilitiesOf(reply),
+      values: probabilitiesOf(response),
       chosen: cell.query,
     });
     sourceStrip.draw({
-      tokens: reply.tokens,
+      tokens: response.tokens,
       labels: cross.columnLabels,
       values: rowOf(cross.matrix, cell.query),
       chosen: cell.keys.cross,
@@ -132,10 +140,13 @@ export function decoderView(info) {
     }
   }
 
-  /** /decode cannot return one row, so heads are ranked only if one reply holds all their maps. */
+  /**
+   * Draws the overview. /decode cannot return a single row, so heads are ranked only if one
+   * response holds all their maps.
+   */
   function drawEveryHead(kind, input, layer, head) {
-    const isKnown = isAbout(scene.reply, input);
-    const source = isKnown ? decoderMaps(input, scene.reply, kind) : null;
+    const isKnown = isAbout(scene.response, input);
+    const source = isKnown ? decoderMaps(input, scene.response, kind) : null;
     const everyHead = heads.drawMaps(source)?.whole;
     const measure = everyHead && measureFor(everyHead, kind, info, cell.query, cell.keys[kind]);
     heads.drawPressed((otherLayer, otherHead) => otherLayer === layer && otherHead === head);
@@ -144,24 +155,24 @@ export function decoderView(info) {
     ranked.node.hidden = !measure;
   }
 
-  function draw(choice) {
-    const input = decoderInput(choice, info);
-    source.draw(choice);
-    target.draw(choice, input);
-    const kind = kindMenu.draw(choice, KINDS);
-    const layer = choice.index("decoder_layer", info.decoder.num_layers);
-    const head = choice.index("decoder_head", info.decoder.num_heads);
+  function draw(params) {
+    const input = decoderInput(params, info);
+    source.draw(params);
+    target.draw(params, input);
+    const kind = kindMenu.draw(params, KINDS);
+    const layer = params.index("decoder_layer", info.decoder.num_layers);
+    const head = params.index("decoder_head", info.decoder.num_heads);
     const oneHead = { output_attentions: true, layers: [layer], heads: [head] };
     const request = predictionRequest({ ...input, ...oneHead });
-    const reply = ask(request);
-    if (reply) scene = sceneFor(info, reply);
+    const response = useResponse(request);
+    if (response) scene = sceneFor(info, response);
     if (scene) {
-      if (isAbout(scene.reply, input)) noteCut(scene.reply, choice);
-      cell = chooseCell(choice);
+      if (isAbout(scene.response, input)) noteTruncation(scene.response, params);
+      cell = chooseCell(params);
       drawScene();
       drawEveryHead(kind, input, layer, head);
     }
-    return { input, request, isCurrent: Boolean(reply) };
+    return { input, request, isCurrent: Boolean(response) };
   }
 
   const mapCard = (kind) => card([titles[kind], maps[kind].saveControls()], maps[kind].node);

@@ -1,14 +1,14 @@
 // Switch heads off, and compare the encodings and the prediction with the whole model's.
 
+import { menu, sourceControls, targetControls } from "../components/controls.js";
+import { meanDistance, movedMost, movementTable, movementsOf } from "../components/movements.js";
+import { overview } from "../components/overview.js";
+import { comparisonOf } from "../components/prediction.js";
+import { noteTruncation } from "../components/tokens.js";
 import { box, button, card, element, hint, memoized } from "../dom.js";
-import { counted, percent } from "../format.js";
+import { percent, pluralize } from "../format.js";
 import { range } from "../matrix.js";
-import { menu, sourceControls, targetControls } from "../parts/controls.js";
-import { meanDistance, movedMost, movementTable, movementsOf } from "../parts/movements.js";
-import { overview } from "../parts/overview.js";
-import { comparisonOf } from "../parts/prediction.js";
-import { noteCut } from "../parts/tokens.js";
-import { ask } from "../server/replies.js";
+import { useResponse } from "../server/cache.js";
 import * as requests from "../server/requests.js";
 import { change } from "../state.js";
 import { decoderMaps } from "./decoder.js";
@@ -28,7 +28,7 @@ function attentionsOf(info) {
   };
 }
 
-/** [layers][heads] */
+/** A head mask for the API, [layers][heads]. */
 function maskOf(off, sizes) {
   const factor = (layer, head) => (off.has(`${layer}.${head}`) ? 0 : 1);
   const ofLayer = (layer) => range(sizes.num_heads).map((head) => factor(layer, head));
@@ -36,7 +36,7 @@ function maskOf(off, sizes) {
 }
 
 /** One attention's small maps, each of which switches its head. */
-function switchboard({ name, field, sizes }, limits) {
+function headToggles({ name, field, sizes }, limits) {
   let off = new Set();
 
   function toggle(layer, head) {
@@ -51,8 +51,8 @@ function switchboard({ name, field, sizes }, limits) {
     node: heads.node,
     drawMaps: heads.drawMaps,
     /** Adds its mask to `masks`, and returns how many heads are off. */
-    draw(choice, masks) {
-      off = choice.heads(name, sizes);
+    draw(params, masks) {
+      off = params.heads(name, sizes);
       heads.drawPressed((layer, head) => off.has(`${layer}.${head}`));
       if (off.size) masks[field] = maskOf(off, sizes);
       return off.size;
@@ -64,7 +64,7 @@ export function headsOffView(info) {
   const boards = {};
   const boardTitles = {};
   for (const [kind, attention] of Object.entries(attentionsOf(info))) {
-    boards[kind] = switchboard(attention, info.limits);
+    boards[kind] = headToggles(attention, info.limits);
     boardTitles[kind] = attention.title;
   }
   const source = sourceControls(info);
@@ -83,7 +83,7 @@ export function headsOffView(info) {
 
   const showMovements = memoized((whole, masked) => {
     const moved = movementsOf(whole, masked);
-    const isMasked = Boolean(masked.asked.head_mask);
+    const isMasked = Boolean(masked.requestBody.head_mask);
     const mean = percent(meanDistance(moved), 1);
     title.textContent = isMasked ? `Tokens move ${mean} on average` : "Every encoder head is on";
     most.textContent = isMasked ? movedMost(moved) : "";
@@ -94,43 +94,45 @@ export function headsOffView(info) {
     comparison.replaceChildren(...comparisonOf(whole, masked));
   });
 
-  /** Returns what `draw` does, and the source of the encoder's small maps. */
-  function drawEncoder(choice, headMask) {
-    const input = requests.encoderInput(choice, info);
+  /**
+   * Draws how far the tokens move. Returns a view's fields, and the source of the encoder's `maps`.
+   */
+  function drawEncoder(params, headMask) {
+    const input = requests.encoderInput(params, info);
     const request = requests.encodeRequest({ ...input, head_mask: headMask });
-    const whole = ask(requests.encodeRequest(input));
-    const masked = ask(request);
+    const whole = useResponse(requests.encodeRequest(input));
+    const masked = useResponse(request);
     if (!whole) return { input, request, isCurrent: false, maps: null };
-    noteCut(whole, choice);
+    noteTruncation(whole, params);
     if (masked) showMovements(whole, masked);
     const valuesPerHead = whole.tokens.length ** 2;
     const maps = { request: requests.pooledRequest(input), field: "attentions", valuesPerHead };
     return { input, request, isCurrent: Boolean(masked), maps };
   }
 
-  /** The same for the decoder, with the maps of one `kind` of its attention. */
-  function drawDecoder(choice, masks, kind) {
-    const input = requests.decoderInput(choice, info);
-    target.draw(choice, input);
+  /** Draws the two predictions. Returns a view's fields, and the source of one `kind` of `maps`. */
+  function drawDecoder(params, masks, kind) {
+    const input = requests.decoderInput(params, info);
+    target.draw(params, input);
     const request = requests.predictionRequest({ ...input, ...masks });
-    const whole = ask(requests.predictionRequest(input));
-    const masked = ask(request);
+    const whole = useResponse(requests.predictionRequest(input));
+    const masked = useResponse(request);
     if (!whole) return { input, request, isCurrent: false, maps: null };
     if (masked) showComparison(whole, masked);
     return { input, request, isCurrent: Boolean(masked), maps: decoderMaps(input, whole, kind) };
   }
 
-  function draw(choice) {
-    source.draw(choice);
-    if (!info.decoder) choice.ignore(["target", "masked_off", "cross_off"], NO_DECODER);
+  function draw(params) {
+    source.draw(params);
+    if (!info.decoder) params.ignore(["target", "masked_off", "cross_off"], NO_DECODER);
     const masks = {};
     let numOff = 0;
-    for (const board of Object.values(boards)) numOff += board.draw(choice, masks);
-    count.textContent = `${counted(numOff, "head")} off`;
+    for (const board of Object.values(boards)) numOff += board.draw(params, masks);
+    count.textContent = `${pluralize(numOff, "head")} off`;
 
-    const kind = boardMenu.draw(choice, boardTitles);
-    const encoder = drawEncoder(choice, masks.head_mask);
-    const decoder = info.decoder ? drawDecoder(choice, masks, kind) : encoder;
+    const kind = boardMenu.draw(params, boardTitles);
+    const encoder = drawEncoder(params, masks.head_mask);
+    const decoder = info.decoder ? drawDecoder(params, masks, kind) : encoder;
     const { request, maps } = kind === "encoder" ? encoder : decoder;
     showBoard(boards[kind]);
     boards[kind].drawMaps(maps);

@@ -1,16 +1,16 @@
 // Activation patching: how much of the difference between two prompts each activation carries.
 
+import { term } from "../components/breakdown.js";
+import { encoderControls, radios, textBox } from "../components/controls.js";
+import { heatmap } from "../components/heatmap.js";
+import { noteTruncation, tokenCount } from "../components/tokens.js";
 import { box, button, card, element, hint, memoized } from "../dom.js";
 import { biasEntries, sourceEntries, textEntries } from "../drawing/caption.js";
 import { signedScale } from "../drawing/colours.js";
-import { duration, fixed, isolated, named, shortened } from "../format.js";
+import { bidiIsolate, duration, ellipsize, fixed, named } from "../format.js";
 import { sourceLabels } from "../labels.js";
 import { at, indexOfLargest, range } from "../matrix.js";
-import { radios, readingControls, textBox } from "../parts/controls.js";
-import { heatmap } from "../parts/heatmap.js";
-import { term } from "../parts/steps.js";
-import { noteCut, tokenCount } from "../parts/tokens.js";
-import { ROLES, askForExperiment, differingPositions } from "../server/experiment.js";
+import { ROLES, differingPositions, useExperiment } from "../server/experiment.js";
 import { encoderInput } from "../server/requests.js";
 import { Sweep } from "../server/sweep.js";
 import { change, redraw } from "../state.js";
@@ -51,7 +51,7 @@ function pairsOf({ clean, corrupted }) {
   });
 }
 
-/** A token that differs is labelled with both: the clean one, and the one that it replaces. */
+/** The token axis of a plot. A token that differs is labelled clean/corrupted. */
 function tokenAxisOf({ clean, corrupted }) {
   const pinnedColumns = differingPositions(clean, corrupted);
   const columnLabels = sourceLabels(clean);
@@ -59,7 +59,7 @@ function tokenAxisOf({ clean, corrupted }) {
   for (const position of pinnedColumns) {
     const both = [columnLabels[position], replaced[position]];
     columnLabels[position] = both
-      .map((label) => isolated(shortened(label, MAX_TOKEN_CHARACTERS)))
+      .map((label) => bidiIsolate(ellipsize(label, MAX_TOKEN_CHARACTERS)))
       .join("/");
   }
   return { columnLabels, pinnedColumns };
@@ -80,7 +80,7 @@ function captionOf({ clean, corrupted, answers, metric, warnings }) {
   ];
 }
 
-/** The plot is in percent. It has the first `numKnown` of the `shares`. */
+/** A sweep's plot, in percent. The first `numKnown` of the `shares` have been tried. */
 function plotOf(info, experiment, site, shares, numKnown) {
   const matrix = { ...shares, values: shares.values.map((share) => 100 * share) };
   const axis = site === "residual" ? tokenAxisOf(experiment) : {};
@@ -103,7 +103,7 @@ function plotOf(info, experiment, site, shares, numKnown) {
       return Number.isNaN(value) ? "not yet tried" : `restores ${fixed(value, 2)}%`;
     },
     model: info,
-    text: experiment.clean.asked.text,
+    text: experiment.clean.requestBody.text,
     caption: captionOf(experiment),
   };
 }
@@ -120,8 +120,9 @@ function restoredMost({ matrix, cellName }) {
 
 /** The prompts and, with a decoder, their answers. */
 function promptControls(info) {
-  const reading = readingControls(info);
-  // Or a server with a decoder would score the default answers when it opens this page's link.
+  const encoder = encoderControls(info);
+  // Typing clears the hidden answers, so a link runs the same experiment on a server with a
+  // decoder.
   const reset = info.decoder ? {} : NO_ANSWERS;
   const prompts = [
     textBox("Clean prompt", "clean", { reset }),
@@ -136,11 +137,11 @@ function promptControls(info) {
   const site = radios("Patch layers by", "site", SITE_NAMES, NO_CELL);
   const fields = boxes.map((control) => control.node);
   return {
-    nodes: [box("columns", fields), box("controls toolbar", site.node, reading.nodes)],
+    nodes: [box("columns", fields), box("controls toolbar", site.node, encoder.nodes)],
     /** Returns the chosen site. */
-    draw(choice) {
-      for (const control of [...boxes, reading]) control.draw(choice);
-      return site.draw(choice);
+    draw(params) {
+      for (const control of [...boxes, encoder]) control.draw(params);
+      return site.draw(params);
     },
   };
 }
@@ -169,14 +170,14 @@ function progressBar() {
 }
 
 export function patchingView(info) {
-  // The last that came, as {id, experiment, sweeps}. It is kept while another view is open, since a
-  // sweep can take minutes.
-  let study = null;
+  // The last experiment that loaded, as {id, experiment, sweeps}. It is kept while another view is
+  // open, since a sweep can take minutes.
+  let latest = null;
   let cell = null; // [layer, column]
 
   function showAttention() {
     const [layer, head] = cell;
-    const text = study.experiment.clean.asked.text;
+    const text = latest.experiment.clean.requestBody.text;
     change({ view: "attention", text, layer, head, query: 0, key: "" });
   }
 
@@ -195,11 +196,11 @@ export function patchingView(info) {
   const restoredMostFor = memoized(restoredMost);
 
   const showExperiment = memoized((experiment) => {
-    const { clean, corrupted, metric, problem } = experiment;
-    count.textContent = problem ? "The prompts" : tokenCount(clean);
+    const { clean, corrupted, metric, inputError } = experiment;
+    count.textContent = inputError ? "The prompts" : tokenCount(clean);
     pairs.replaceChildren(...pairsOf(experiment));
-    mapCard.hidden = Boolean(problem);
-    if (problem) {
+    mapCard.hidden = Boolean(inputError);
+    if (inputError) {
       columns.classList.add("wide");
       baseline.replaceChildren();
       return;
@@ -215,16 +216,16 @@ export function patchingView(info) {
     warnings.replaceChildren(...experiment.warnings.map(note));
   });
 
-  function chooseCell(choice, { matrix }) {
+  function chooseCell(params, { matrix }) {
     const best = cellAt(matrix, indexOfLargest(matrix.values));
-    if (choice.text("patch_column") === "") return best;
-    const layer = choice.index("patch_layer", matrix.rows);
-    return [layer, choice.index("patch_column", matrix.columns, best[1])];
+    if (params.text("patch_column") === "") return best;
+    const layer = params.index("patch_layer", matrix.rows);
+    return [layer, params.index("patch_column", matrix.columns, best[1])];
   }
 
-  function drawSweep(choice, site, sweep) {
-    const plot = plotFor(info, study.experiment, site, sweep.restored, sweep.numDone);
-    cell = chooseCell(choice, plot);
+  function drawSweep(params, site, sweep) {
+    const plot = plotFor(info, latest.experiment, site, sweep.restored, sweep.numDone);
+    cell = chooseCell(params, plot);
     columns.classList.toggle("wide", plot.matrix.columns > MAX_NARROW_COLUMNS);
     title.textContent = plot.title;
     how.textContent = plot.how;
@@ -234,35 +235,35 @@ export function patchingView(info) {
     map.draw(plot, ...cell);
   }
 
-  /** Returns whether `study` is that of these prompts and answers. */
-  function askForStudy(inputs, answers) {
+  /** Loads the experiment for these prompts and answers. Returns whether `latest` is that one. */
+  function updateLatest(inputs, answers) {
     const id = JSON.stringify([inputs, answers]);
-    if (study?.id === id) return true;
-    const experiment = askForExperiment(inputs, answers);
-    if (experiment) study = { id, experiment, sweeps: {} };
+    if (latest?.id === id) return true;
+    const experiment = useExperiment(inputs, answers);
+    if (experiment) latest = { id, experiment, sweeps: {} };
     return Boolean(experiment);
   }
 
-  function draw(choice) {
-    const site = controls.draw(choice);
-    const inputs = ROLES.map((name) => encoderInput(choice, info, name));
+  function draw(params) {
+    const site = controls.draw(params);
+    const inputs = ROLES.map((name) => encoderInput(params, info, name));
     const answerNames = Object.keys(NO_ANSWERS);
-    const answers = answerNames.map((name) => (info.decoder ? choice.text(name).trim() : ""));
-    if (!info.decoder) choice.ignore(answerNames, NO_DECODER);
-    const isCurrent = askForStudy(inputs, answers);
+    const answers = answerNames.map((name) => (info.decoder ? params.text(name).trim() : ""));
+    if (!info.decoder) params.ignore(answerNames, NO_DECODER);
+    const isCurrent = updateLatest(inputs, answers);
     const drawn = { input: [inputs, answers], isCurrent };
-    if (!study) return drawn;
+    if (!latest) return drawn;
 
-    const { experiment, sweeps } = study;
+    const { experiment, sweeps } = latest;
     showExperiment(experiment);
     if (isCurrent) {
-      for (const role of ROLES) noteCut(experiment[role], choice, `${role} prompt`);
+      for (const role of ROLES) noteTruncation(experiment[role], params, `${role} prompt`);
     }
-    if (experiment.problem) return { ...drawn, problem: experiment.problem };
+    if (experiment.inputError) return { ...drawn, inputError: experiment.inputError };
 
     const sweep = (sweeps[site] ??= new Sweep(info, experiment, site));
     if (isCurrent) sweep.advance();
-    drawSweep(choice, site, sweep);
+    drawSweep(params, site, sweep);
     if (!isCurrent) return drawn;
     if (!sweep.isDone) return { ...drawn, isPartial: true };
     const [layer, column] = cell;

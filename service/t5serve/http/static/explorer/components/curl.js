@@ -7,7 +7,7 @@ import { hasKey, urlOf } from "../server/api.js";
 // A terminal takes a line of 4,096 bytes, and Linux an argument of 128 KiB.
 const MAX_INLINE_BYTES = 4000;
 
-/** A shell expands nothing between single quotes. A quote itself has to step outside them. */
+/** Quotes for a POSIX shell, which expands nothing between single quotes. */
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 function curlCommand(request, needsKey, data) {
@@ -38,7 +38,8 @@ export function curlCard() {
 
   const show = memoized((id, needsKey) => {
     const body = JSON.stringify(request.body ?? null);
-    // The name follows the content, so that a command cannot send a file that was saved for another.
+    // The name follows the content, so that a command cannot send a file that was saved for
+    // another.
     file = new File([body], `request-${digestOf(body)}.json`);
     const isLong = new Blob([quote(body)]).size > MAX_INLINE_BYTES;
     const data = isLong ? `--data-binary @${file.name}` : `--data-raw ${quote(body)}`;

@@ -1,13 +1,15 @@
 // Controls that each change one value of the state. A control is {node, draw}.
 
 import { box, button, element, hint, memoized } from "../dom.js";
-import { holdRequests } from "../server/replies.js";
+import { debounceRequests } from "../server/cache.js";
 import { MAX_BIAS_SCALE, defaultMaxNewTokens } from "../server/requests.js";
 import { adjust, change } from "../state.js";
 
 const TYPING_PAUSE_MS = 250;
 
-/** `draw` takes the options as {value: text}, and returns the chosen value. */
+/**
+ * A drop-down list. Its `draw` takes the options as {value: text}, and returns the chosen value.
+ */
 export function menu(label, name) {
   const select = element("select", { onchange: () => change({ [name]: select.value }) });
   function show(options, value) {
@@ -20,8 +22,8 @@ export function menu(label, name) {
   return {
     node: element("label", {}, label, select),
     show,
-    draw(choice, options) {
-      const value = choice.option(name, Object.keys(options));
+    draw(params, options) {
+      const value = params.option(name, Object.keys(options));
       show(options, value);
       return value;
     },
@@ -29,8 +31,8 @@ export function menu(label, name) {
 }
 
 /**
- * A few options, given as {value: text}, side by side. Choosing one also sets the values of `reset`.
- * `draw` returns the chosen value.
+ * A few options, given as {value: text}, side by side. Choosing one also sets the values of
+ * `reset`. `draw` returns the chosen value.
  */
 export function radios(label, name, options, reset = {}) {
   const node = element("div", { class: "radios", role: "radiogroup", "aria-label": label }, label);
@@ -42,8 +44,8 @@ export function radios(label, name, options, reset = {}) {
   });
   return {
     node,
-    draw(choice) {
-      const value = choice.option(name, Object.keys(options));
+    draw(params) {
+      const value = params.option(name, Object.keys(options));
       for (const input of inputs) input.checked = input.value === value;
       return value;
     },
@@ -55,8 +57,8 @@ export function checkbox(label, name) {
   const input = element("input", { type: "checkbox", onchange });
   return {
     node: element("label", {}, input, label),
-    draw(choice) {
-      input.checked = choice.flag(name);
+    draw(params) {
+      input.checked = params.flag(name);
       return input.checked;
     },
   };
@@ -65,26 +67,26 @@ export function checkbox(label, name) {
 export function numberField(label, name, attributes) {
   const onchange = () => change({ [name]: input.value });
   const input = element("input", { type: "number", min: 1, onchange, ...attributes });
-  // Only when the state has changed, or a reply would wipe out a number that is half typed.
-  const show = memoized((asked, value) => (input.value = value));
+  // Only when the state has changed, or a response would wipe out a number that is half typed.
+  const show = memoized((typed, value) => (input.value = value));
   return {
     node: element("label", {}, label, input),
-    draw: (choice, value) => show(choice.text(name), value),
+    draw: (params, value) => show(params.text(name), value),
   };
 }
 
-/** Typing also sets the values of `reset`. */
+/** A labelled text area. Typing in it also sets the values of `reset`. */
 export function textBox(label, name, { beside, placeholder, reset } = {}) {
   function oninput() {
-    holdRequests(TYPING_PAUSE_MS);
+    debounceRequests(TYPING_PAUSE_MS);
     adjust({ [name]: field.value, ...reset });
   }
   const attributes = { id: name, rows: 1, spellcheck: "false", dir: "auto", placeholder, oninput };
   const field = element("textarea", attributes);
   return {
     node: box("input", element("label", { for: name }, label), box("controls", beside), field),
-    draw(choice) {
-      if (field.value !== choice.text(name)) field.value = choice.text(name);
+    draw(params) {
+      if (field.value !== params.text(name)) field.value = params.text(name);
     },
   };
 }
@@ -102,8 +104,8 @@ function biasSlider() {
   const title = "A factor on the encoder's position bias, in every head. At 0 it adds nothing.";
   return {
     node: box("slider", element("label", { title }, "Bias scale", input), value, reset),
-    draw(choice) {
-      const factor = choice.number("bias_scale", 0, MAX_BIAS_SCALE);
+    draw(params) {
+      const factor = params.number("bias_scale", 0, MAX_BIAS_SCALE);
       input.value = factor;
       const isRound = Number(factor.toFixed(2)) === factor; // a link can give any digits
       value.textContent = `× ${isRound ? factor.toFixed(2) : factor}`;
@@ -111,35 +113,35 @@ function biasSlider() {
   };
 }
 
-/** How the encoder reads a text. */
-export function readingControls(info) {
+/** The controls for the bias scale and for truncation. */
+export function encoderControls(info) {
   const slider = biasSlider();
-  const cut = checkbox("Cut at the length limit", "truncate");
+  const truncate = checkbox("Cut at the length limit", "truncate");
   slider.node.hidden = !info.relative_bias;
-  cut.node.hidden = info.truncate; // such a server always cuts
+  truncate.node.hidden = info.truncate; // such a server always cuts
   return {
-    nodes: [slider.node, cut.node],
-    draw(choice) {
-      slider.draw(choice);
-      cut.draw(choice);
+    nodes: [slider.node, truncate.node],
+    draw(params) {
+      slider.draw(params);
+      truncate.draw(params);
     },
   };
 }
 
-/** The text, and how the encoder reads it. */
+/** The text box, with the encoder's controls beside it. */
 export function sourceControls(info) {
-  const reading = readingControls(info);
-  const text = textBox("Text", "text", { beside: reading.nodes });
+  const encoder = encoderControls(info);
+  const text = textBox("Text", "text", { beside: encoder.nodes });
   return {
     node: text.node,
-    draw(choice) {
-      text.draw(choice);
-      reading.draw(choice);
+    draw(params) {
+      text.draw(params);
+      encoder.draw(params);
     },
   };
 }
 
-/** What the decoder is to score, or how much it may predict. */
+/** The controls for the target to score, and for the most tokens to predict. */
 export function targetControls(info) {
   const isT5 = info.positions === "relative";
   const task = isT5 && hint("T5 is told its task in the text: “translate English to German: …”");
@@ -150,9 +152,9 @@ export function targetControls(info) {
   const target = textBox("Target", "target", { beside, placeholder });
   return {
     node: target.node,
-    draw(choice, input) {
-      target.draw(choice);
-      limit.draw(choice, input.max_new_tokens ?? "");
+    draw(params, input) {
+      target.draw(params);
+      limit.draw(params, input.max_new_tokens ?? "");
       limit.node.hidden = Boolean(input.target);
     },
   };

@@ -2,8 +2,8 @@
 
 import { box, card, element, hint, memoized } from "../dom.js";
 import { WEIGHTS, signedScale } from "../drawing/colours.js";
-import { bucketRange, fixed, isolated, named, percent, signed, weight } from "../format.js";
-import { at, logSumExp, rowOf, usualMagnitude } from "../matrix.js";
+import { bidiIsolate, bucketRange, fixed, named, percent, signed, weight } from "../format.js";
+import { absoluteQuantile, at, logSumExp, rowOf } from "../matrix.js";
 import { heatmap } from "./heatmap.js";
 
 export function term(name, value, note) {
@@ -16,7 +16,9 @@ function biasTerms(head, ranges, query, key) {
   const holds = ({ min, max }) => (min ?? -Infinity) <= relative && relative <= (max ?? Infinity);
   const range = ranges.find(holds);
   let origin = "learned for this bucket";
-  if (head.asked.bias_scale !== undefined) origin = `${head.asked.bias_scale} × what is ${origin}`;
+  if (head.requestBody.bias_scale !== undefined) {
+    origin = `${head.requestBody.bias_scale} × what is ${origin}`;
+  }
   return [
     term("Relative position", signed(relative), `key ${key} − query ${query}`),
     term("Bucket", range.bucket, `holds ${bucketRange(range)}`),
@@ -49,7 +51,7 @@ function summaryOf(head, info) {
     const cause = `This model adds ${info.positions} positions to its embeddings`;
     return [`${cause}, so position is inside q and k, and there is no bias.`];
   }
-  if (head.asked.bias_scale === 0) {
+  if (head.requestBody.bias_scale === 0) {
     return ["The position bias is off, so the content alone sets this head's weights."];
   }
   const share = (name) => element("strong", { "data-overlap": name }, percent(head.overlaps[name]));
@@ -77,21 +79,21 @@ function stepsOf(info) {
 
 /** The plots, by field. The terms and their sum share a scale, so the stronger looks stronger. */
 function plotsOf(head, labels) {
-  const cellName = (query, key) => `${isolated(labels[query])} → ${isolated(labels[key])}`;
+  const cellName = (query, key) => `${bidiIsolate(labels[query])} → ${bidiIsolate(labels[key])}`;
   function plot(matrix, scale, scaleTitle, format) {
     const valueText = (query, key) => format(at(matrix, query, key));
     return { matrix, scale, scaleTitle, cellName, valueText };
   }
   const terms = ["content", "bias", "scores"].filter((field) => head[field]);
   // T5 has outliers that would leave all else colourless.
-  const magnitudes = terms.map((field) => usualMagnitude(head[field].values, 0.98));
+  const magnitudes = terms.map((field) => absoluteQuantile(head[field].values, 0.98));
   const scale = signedScale(Math.max(...magnitudes));
   const plots = { weights: plot(head.weights, WEIGHTS, "Weight", weight) };
   for (const field of terms) plots[field] = plot(head[field], scale, "Score", fixed);
   return plots;
 }
 
-export function stepsCard(info) {
+export function breakdownCard(info) {
   const summary = hint();
   const panels = box("steps");
   const cellName = element("h3");

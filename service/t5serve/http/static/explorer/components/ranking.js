@@ -9,7 +9,7 @@ import { WEIGHTS, amountScale, shade } from "../drawing/colours.js";
 import { briefWeight, named, percent, weight } from "../format.js";
 import { at, indexOfLargest, range, rowOf } from "../matrix.js";
 import { matrixOf } from "../server/safetensors.js";
-import { arrowsMoveFocus } from "./keys.js";
+import { arrowsMoveFocus } from "./keyboard.js";
 
 const OF_WEIGHTS = { scale: WEIGHTS, brief: briefWeight, exact: weight, smallestFirst: false };
 
@@ -49,10 +49,10 @@ export function strongestKeyMeasure(tensor, labels, query) {
   };
 }
 
-/** `name` is "distance" or "entropy". */
-export function statisticMeasure(reply, name) {
+/** A statistic of each head, as the server computes it: "distance" or "entropy". */
+export function statisticMeasure(response, name) {
   const { field, title } = STATISTICS[name];
-  const values = [...reply[field].values];
+  const values = [...response[field].values];
   return {
     title,
     values,
@@ -63,7 +63,10 @@ export function statisticMeasure(reply, name) {
   };
 }
 
-/** `shares` are from `positionShare`, for a bias that is scaled by `biasScale`. */
+/**
+ * Each head's share of position. `shares` are from `positionShare`, for a bias that is scaled by
+ * `biasScale`.
+ */
 export function positionMeasure(shares, biasScale) {
   const isOff = biasScale === 0;
   return {
@@ -78,7 +81,10 @@ export function positionMeasure(shares, biasScale) {
   };
 }
 
-/** `onChoose(layer, head, key)` has a key only if the measure names one for that head. */
+/**
+ * The ranked list. `onChoose(layer, head, key)` has a key only if the measure names one for that
+ * head.
+ */
 export function ranking(numHeads, onChoose) {
   const title = hint();
   const list = element("div", { class: "ranking", role: "group", "aria-label": "Heads in order" });

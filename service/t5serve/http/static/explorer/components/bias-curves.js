@@ -2,10 +2,10 @@
 
 import { button, element, memoized, shape } from "../dom.js";
 import { fixed, signed } from "../format.js";
-import { at, clamp, range, usualMagnitude } from "../matrix.js";
+import { absoluteQuantile, at, clamp, range } from "../matrix.js";
 import { matrixOf } from "../server/safetensors.js";
 import { change } from "../state.js";
-import { arrowsMoveFocus } from "./keys.js";
+import { arrowsMoveFocus } from "./keyboard.js";
 
 const WIDTH = 260;
 const HEIGHT = 124;
@@ -15,7 +15,7 @@ const AREA = { left: 40, right: 246, top: 8, bottom: 104 };
  * The magnitude that most of these buckets stay under, however many cells each one fills. In T5's
  * decoder the farthest bucket is ten times the others, and fills most of a long text's map.
  */
-export const usualBias = (values) => usualMagnitude(values, 0.9);
+export const usualBias = (values) => absoluteQuantile(values, 0.9);
 
 export function headValues(table, ranges, head) {
   return ranges.map(({ bucket }) => at(table, bucket, head));
@@ -29,7 +29,10 @@ function horizontalAxis(first, last) {
   return (position) => AREA.left + ((AREA.right - AREA.left) * (warp(position) - start)) / length;
 }
 
-/** Each head has its own, since a softmax sees only the differences within a head. */
+/**
+ * One head's vertical axis. Heads share none, since a softmax sees only the differences within a
+ * head.
+ */
 function verticalAxis(values) {
   const reach = 3 * usualBias(values);
   const smallest = Math.min(0, ...values);
@@ -47,14 +50,14 @@ function verticalAxis(values) {
   return { y, ticks };
 }
 
-function chart(reply, table, head) {
-  const first = -reply.max_distance;
-  const last = reply.bidirectional ? reply.max_distance : 0;
+function chart(response, table, head) {
+  const first = -response.max_distance;
+  const last = response.bidirectional ? response.max_distance : 0;
   const x = horizontalAxis(first, last);
-  const { y, ticks } = verticalAxis(headValues(table, reply.ranges, head));
+  const { y, ticks } = verticalAxis(headValues(table, response.ranges, head));
 
   const points = [];
-  const fromLeft = reply.ranges.toSorted((a, b) => (a.min ?? first) - (b.min ?? first));
+  const fromLeft = response.ranges.toSorted((a, b) => (a.min ?? first) - (b.min ?? first));
   for (const { bucket, min, max } of fromLeft) {
     const height = y(at(table, bucket, head));
     points.push(`${x((min ?? first) - 0.5)},${height}`, `${x((max ?? last) + 0.5)},${height}`);
@@ -67,7 +70,7 @@ function chart(reply, table, head) {
     shape("polygon", { points: [`${left},${y(0)}`, ...points, `${right},${y(0)}`].join(" ") }),
     shape("polyline", { points: points.join(" ") }),
   );
-  for (const position of [first, -16, -4, 0, 4, 16, reply.max_distance]) {
+  for (const position of [first, -16, -4, 0, 4, 16, response.max_distance]) {
     if (position < first || position > last) continue;
     const place = { x: x(position), y: HEIGHT - 4, "text-anchor": "middle" };
     svg.append(shape("text", place, signed(position)));
@@ -81,10 +84,10 @@ function chart(reply, table, head) {
 export function biasCurves() {
   const node = element("div", { class: "curves", role: "group", "aria-label": "Heads" });
 
-  const build = memoized((reply, layer) => {
-    const table = matrixOf(reply.table, layer);
+  const build = memoized((response, layer) => {
+    const table = matrixOf(response.table, layer);
     const buttons = range(table.columns).map((head) =>
-      button([`Head ${head}`, chart(reply, table, head)], () => change({ head })),
+      button([`Head ${head}`, chart(response, table, head)], () => change({ head })),
     );
     arrowsMoveFocus(buttons);
     node.replaceChildren(...buttons);
@@ -93,9 +96,9 @@ export function biasCurves() {
 
   return {
     node,
-    /** `reply` is that of /bias, with every table. */
-    draw(reply, layer, chosenHead) {
-      build(reply, layer).forEach((curve, head) => (curve.ariaPressed = head === chosenHead));
+    /** `response` is that of /bias, with every table. */
+    draw(response, layer, chosenHead) {
+      build(response, layer).forEach((curve, head) => (curve.ariaPressed = head === chosenHead));
     },
   };
 }

@@ -2,26 +2,28 @@
 
 import { button, element, memoized, scrollWithinBox } from "../dom.js";
 import { WEIGHTS, shade } from "../drawing/colours.js";
-import { counted, percent, weight } from "../format.js";
+import { percent, pluralize, weight } from "../format.js";
 import { isUnknown } from "../labels.js";
 import { adjust, change } from "../state.js";
-import { arrowsMoveFocus, setTabStop } from "./keys.js";
+import { arrowsMoveFocus, setTabStop } from "./keyboard.js";
 
 export function tokenCount({ tokens, unknown_tokens: numUnknown, truncated }) {
-  const parts = [counted(tokens.length, "token")];
+  const parts = [pluralize(tokens.length, "token")];
   if (numUnknown) parts.push(`${numUnknown} unknown to the model`);
   if (truncated) parts.push("cut at the length limit");
   return parts.join(", ");
 }
 
-/** `reply` must be about the present text. */
-export function noteCut(reply, choice, subject = "text") {
-  if (reply.truncated) choice.notes.add(`The ${subject} was cut to ${reply.tokens.length} tokens.`);
+/** Adds a note if the text was truncated. `response` must be about the present text. */
+export function noteTruncation(response, params, subject = "text") {
+  if (response.truncated) {
+    params.notes.add(`The ${subject} was cut to ${response.tokens.length} tokens.`);
+  }
 }
 
 /**
- * `choose(index, withShift)` gives the change of state for a token. A strip whose `meaning` is
- * "probability" writes each value under its token.
+ * A row of token buttons. `choose(index, withShift)` gives the change of state for a token. A strip
+ * whose `meaning` is "probability" writes each value under its token.
  */
 export function tokenStrip(name, choose, meaning = "weight") {
   const node = element("div", { class: "tokens scroller", role: "group", "aria-label": name });

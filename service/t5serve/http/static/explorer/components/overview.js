@@ -3,18 +3,20 @@
 
 import { box, button, element, memoized } from "../dom.js";
 import { WEIGHTS, shade } from "../drawing/colours.js";
-import { paintPixels } from "../drawing/pens.js";
+import { paintPixels } from "../drawing/renderers.js";
 import { percent } from "../format.js";
-import { groupsOf, pause, range, shrink } from "../matrix.js";
-import { ask, wasAsked } from "../server/replies.js";
+import { chunkedRange, maxPool, range, yieldToBrowser } from "../matrix.js";
+import { isCached, useResponse } from "../server/cache.js";
 import { matrixOf } from "../server/safetensors.js";
 import { redraw } from "../state.js";
-import { arrowsMoveFocus, setTabStop } from "./keys.js";
+import { arrowsMoveFocus, setTabStop } from "./keyboard.js";
 
 const MAX_PIXELS = 48; // along one side of a small map
-const MAX_REPLY_BYTES = 16 * 2 ** 20;
+const MAX_RESPONSE_BYTES = 16 * 2 ** 20;
 
-/** The requests for every head's map: one exact request if its reply is small, else 16-bit parts. */
+/**
+ * The requests for every head's map: one exact request if its response is small, else 16-bit parts.
+ */
 function chunksOf({ request, valuesPerHead }, sizes, maxBytes) {
   function chunk(layers, heads, dtype) {
     const body = { ...request.body, output_attentions: true, dtype, layers, heads };
@@ -28,35 +30,37 @@ function chunksOf({ request, valuesPerHead }, sizes, maxBytes) {
   const maxHeads = Math.max(1, Math.floor(maxBytes / (2 * valuesPerHead)));
   const maxLayers = Math.max(1, Math.floor(maxHeads / numHeads));
   const chunks = [];
-  for (const layers of groupsOf(numLayers, maxLayers)) {
-    for (const heads of groupsOf(numHeads, maxHeads)) chunks.push(chunk(layers, heads, "bfloat16"));
+  for (const layers of chunkedRange(numLayers, maxLayers)) {
+    for (const heads of chunkedRange(numHeads, maxHeads)) {
+      chunks.push(chunk(layers, heads, "bfloat16"));
+    }
   }
   return chunks;
 }
 
 /**
- * A chunk's reply as {small: {field: a map for each head}, summaries}, and an exact one also `whole`.
- * The full maps are let go, so `summarize(weights, layer, head)` is their last reader.
+ * A chunk's response as {small: {field: a map for each head}, summaries}, and an exact one also
+ * `whole`. The full maps are let go, so `summarize(weights, layer, head)` is their last reader.
  */
-async function withSmallMaps(reply, summarize, signal) {
+async function withThumbnails(response, summarize, signal) {
   const small = {};
   const summaries = [];
-  for (const field of ["attentions", "cross_attentions"].filter((name) => name in reply)) {
+  for (const field of ["attentions", "cross_attentions"].filter((name) => name in response)) {
     small[field] = [];
-    for (const layer of reply.asked.layers) {
-      for (const head of reply.asked.heads) {
-        const weights = matrixOf(reply[field], small[field].length);
-        if (weights.values.length > MAX_PIXELS ** 2) await pause(signal);
-        small[field].push(shrink(weights, MAX_PIXELS, MAX_PIXELS));
+    for (const layer of response.requestBody.layers) {
+      for (const head of response.requestBody.heads) {
+        const weights = matrixOf(response[field], small[field].length);
+        if (weights.values.length > MAX_PIXELS ** 2) await yieldToBrowser(signal);
+        small[field].push(maxPool(weights, MAX_PIXELS, MAX_PIXELS));
         if (summarize) summaries.push(summarize(weights, layer, head));
       }
     }
   }
-  if (reply.asked.dtype === "float32") return { small, summaries, whole: reply };
+  if (response.requestBody.dtype === "float32") return { small, summaries, whole: response };
   return { small, summaries };
 }
 
-function smallMap(layer, head, onPress) {
+function thumbnail(layer, head, onPress) {
   const name = `Layer ${layer}, head ${head}`;
   const canvas = element("canvas");
   const picture = element("span", { class: "picture" }, canvas);
@@ -66,14 +70,14 @@ function smallMap(layer, head, onPress) {
   // A browser that scaled the canvas down would drop columns, such as that of </s>.
   const show = memoized((matrix, size) => {
     node.classList.toggle("waiting", !matrix);
-    if (matrix) paintPixels(canvas, shrink(matrix, size, size), WEIGHTS);
+    if (matrix) paintPixels(canvas, maxPool(matrix, size, size), WEIGHTS);
   });
   return { layer, head, node, picture, badge, show };
 }
 
 /**
- * `sizes` has num_layers and num_heads. `onPress(layer, head, key)` has a key only if the number on
- * that map is a cell's.
+ * A grid of every head's small map. `sizes` has num_layers and num_heads. `onPress(layer, head,
+ * key)` has a key only if the number on that map is a cell's.
  */
 export function overview(sizes, limits, onPress) {
   const node = element("div", {
@@ -89,7 +93,7 @@ export function overview(sizes, limits, onPress) {
 
   function pressable(layer, head) {
     const index = layer * sizes.num_heads + head;
-    return smallMap(layer, head, () => onPress(layer, head, measure?.cells?.keys[index]));
+    return thumbnail(layer, head, () => onPress(layer, head, measure?.cells?.keys[index]));
   }
 
   const maps = []; // layer by layer
@@ -119,47 +123,52 @@ export function overview(sizes, limits, onPress) {
     requestAnimationFrame(redraw);
   }).observe(maps[0].picture);
 
-  const maxBytes = Math.min(MAX_REPLY_BYTES, limits.max_response_bytes / 2);
+  const maxBytes = Math.min(MAX_RESPONSE_BYTES, limits.max_response_bytes / 2);
   let plan = null; // {id, chunks, summaries}
 
-  function askForChunks(source) {
+  function useChunks(source) {
     if (plan?.id !== source.request.id) {
       plan = { id: source.request.id, chunks: chunksOf(source, sizes, maxBytes) };
     }
-    const prepare = (reply, signal) => withSmallMaps(reply, source.summarize, signal);
-    const replies = new Map();
-    for (const chunk of plan.chunks.filter(wasAsked)) replies.set(chunk, ask(chunk, prepare));
+    const prepare = (response, signal) => withThumbnails(response, source.summarize, signal);
+    const responses = new Map();
+    for (const chunk of plan.chunks.filter(isCached)) {
+      responses.set(chunk, useResponse(chunk, prepare));
+    }
 
     const isInView = (chunk) => chunk.body.layers.some((layer) => rowsInView.has(rows[layer]));
-    const isWanted = (chunk) => source.needsAll || isInView(chunk);
-    const next = plan.chunks.find((chunk) => !replies.has(chunk) && isWanted(chunk));
-    const isIdle = [...replies.values()].every(Boolean);
-    if (next && isIdle) ask(next, prepare);
-    return replies;
+    const isNeeded = (chunk) => source.needsAll || isInView(chunk);
+    const next = plan.chunks.find((chunk) => !responses.has(chunk) && isNeeded(chunk));
+    const isIdle = [...responses.values()].every(Boolean);
+    if (next && isIdle) useResponse(next, prepare);
+    return responses;
   }
 
   return {
     node,
 
     /**
-     * `source` is {request, field, valuesPerHead}, or null while the text's length is not known. It
-     * may have `summarize`, and `needsAll` to load the maps that are out of view too.
+     * Loads and draws the maps. `source` is {request, field, valuesPerHead}, or null while the
+     * text's length is not known. It may have `summarize`, and `needsAll` to load the maps that are
+     * out of view too.
      *
      * Once every map has come, returns {summaries, whole}: what `summarize` gave for each head, and
-     * the reply itself if one could hold them all.
+     * the response itself if one could hold them all.
      */
     drawMaps(source) {
       const matrices = [];
-      const replies = source ? askForChunks(source) : new Map();
-      for (const [{ body }, reply] of replies) {
+      const responses = source ? useChunks(source) : new Map();
+      for (const [{ body }, response] of responses) {
         const first = body.layers[0] * sizes.num_heads + body.heads[0];
-        reply?.small[source.field].forEach((matrix, index) => (matrices[first + index] = matrix));
+        response?.small[source.field].forEach(
+          (matrix, index) => (matrices[first + index] = matrix),
+        );
       }
       maps.forEach((map, index) => map.show(matrices[index], mapSize));
 
-      if (!source || !plan.chunks.every((chunk) => replies.get(chunk))) return null;
-      plan.summaries ??= plan.chunks.flatMap((chunk) => replies.get(chunk).summaries);
-      return { summaries: plan.summaries, whole: replies.get(plan.chunks[0]).whole };
+      if (!source || !plan.chunks.every((chunk) => responses.get(chunk))) return null;
+      plan.summaries ??= plan.chunks.flatMap((chunk) => responses.get(chunk).summaries);
+      return { summaries: plan.summaries, whole: responses.get(plan.chunks[0]).whole };
     },
 
     drawPressed(isPressed) {

@@ -1,4 +1,4 @@
-// How far each token's encoding moves between two replies of /encode.
+// How far each token's encoding moves between two responses of /encode.
 
 import { box, element, table } from "../dom.js";
 import { fixed, named, percent } from "../format.js";

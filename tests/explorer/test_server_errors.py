@@ -45,7 +45,7 @@ def test_old_results_are_dimmed_and_a_long_wait_is_said(visitor, t5):
     assert_shows(visitor, t5, SHORT)
 
 
-def test_a_slow_reply_never_replaces_a_newer_one(visitor, t5):
+def test_a_slow_response_never_replaces_a_newer_one(visitor, t5):
     [result] = encode(t5.client, text=TEXT, output_attentions=True, layers=[2], heads=[2])
     visitor.open(t5, text=TEXT)
     visitor.page.route("**/encode", lambda route: None, times=1)  # never answered
@@ -81,12 +81,12 @@ def reset(route):
     [
         (overloaded, "The server is busy. Try again in a moment."),
         (bad_gateway, "The server could not be reached (status 502)."),
-        (cut_off, "The reply was cut off."),
+        (cut_off, "The response was cut off."),
         (reset, "The server does not answer. Is it still running?"),
     ],
 )
 def test_a_failed_request_gets_a_plain_message_and_retry(visitor, t5, fail, message):
-    visitor.refusals = [429, 502, "ERR_CONNECTION_RESET"]
+    visitor.expected_failures = [429, 502, "ERR_CONNECTION_RESET"]
     visitor.open(t5, text=TEXT)
     visitor.page.route("**/encode", fail, times=1)
     visitor.type("Text", SHORT)
@@ -99,7 +99,7 @@ def test_a_failed_request_gets_a_plain_message_and_retry(visitor, t5, fail, mess
 
 
 def test_the_last_head_stays_dimmed_if_only_another_head_of_the_same_text_fails(visitor, t5):
-    visitor.refusals = [502]
+    visitor.expected_failures = [502]
     visitor.open(t5, text=SHORT)
     visitor.page.route("**/encode", bad_gateway, times=1)
     visitor.press("Layer 1, head 1")
@@ -113,8 +113,8 @@ def test_the_last_head_stays_dimmed_if_only_another_head_of_the_same_text_fails(
     [("mask", "Text"), ("mask", "Target"), ("decoder", "Target")]
     + [("patching", f"{role} {noun}") for role in ("Clean", "Corrupted") for noun in ("prompt", "answer")],
 )
-def test_a_refusal_names_its_text_box_and_leaves_no_older_result(visitor, t5, view, box):
-    visitor.refusals = [422]
+def test_an_error_names_its_text_box_and_leaves_no_older_result(visitor, t5, view, box):
+    visitor.expected_failures = [422]
     visitor.follow(t5, view=view, text="Yes", target="Ja", clean="Yes", corrupted="No")
     before = visitor.field(box).input_value()
     visitor.type(box, "river " * 2100)
@@ -133,7 +133,7 @@ def test_the_ranking_and_small_maps_of_another_text_go_if_theirs_fail(visitor, t
         else:
             bad_gateway(route)
 
-    visitor.refusals = [502]
+    visitor.expected_failures = [502]
     visitor.open(t5, text=TEXT)
     visitor.page.route("**/encode", fail_all_but_one_head)
     visitor.type("Text", SHORT)
@@ -144,7 +144,7 @@ def test_the_ranking_and_small_maps_of_another_text_go_if_theirs_fail(visitor, t
 
 
 @pytest.mark.parametrize("part", ["/info", "/bias", '"dtype"', '"query_positions"'])
-def test_retry_mends_any_other_part_that_failed(visitor, t5, part):
+def test_retry_reloads_any_other_part_that_failed(visitor, t5, part):
     """The parts: the model's description, its buckets, the small maps, and the ranking."""
 
     def fail_that_part(route):
@@ -153,7 +153,7 @@ def test_retry_mends_any_other_part_that_failed(visitor, t5, part):
         else:
             route.continue_()
 
-    visitor.refusals = [502]
+    visitor.expected_failures = [502]
     visitor.page.route(lambda url: "/static/" not in url, fail_that_part)
     visitor.open(t5, text=SHORT)
     expect(visitor.alert).to_be_visible()
@@ -180,7 +180,7 @@ def test_another_precision_under_an_open_page_starts_afresh(visitor, restartable
 def test_another_model_is_noticed_when_the_window_gets_the_focus(visitor, restartable, bundle_of, tmp_path):
     visitor.open(restartable, view="bias", text=SHORT)
     restartable.serve(bundle_of(save_bert(tmp_path)))
-    visitor.come_back_to_the_window()
+    visitor.focus_window()
 
     expect(visitor.notes).to_contain_text("The server's model has changed.")
     expect(visitor.notes).to_contain_text("There is no view “bias” here.")
@@ -188,9 +188,9 @@ def test_another_model_is_noticed_when_the_window_gets_the_focus(visitor, restar
     assert_shows(visitor, restartable, SHORT)
 
 
-def test_the_same_model_with_other_limits_is_taken_up(visitor, restartable, tiny_bundle):
+def test_the_same_model_with_other_limits_is_noticed(visitor, restartable, tiny_bundle):
     [result] = encode(restartable.client, text=prose(20))
-    visitor.refusals = [422]
+    visitor.expected_failures = [422]
     restartable.serve(tiny_bundle, max_length=8)
     visitor.open(restartable, text=prose(20))
     expect(visitor.alert).to_contain_text("limit of 8 tokens")
@@ -202,21 +202,21 @@ def test_the_same_model_with_other_limits_is_taken_up(visitor, restartable, tiny
     expect(visitor.field("Cut at the length limit")).to_be_hidden()
 
     restartable.serve(tiny_bundle)
-    visitor.come_back_to_the_window()
+    visitor.focus_window()
     expect(visitor.tokens()).to_have_text(result["tokens"])
     expect(visitor.notes).not_to_contain_text("cut")
 
 
 @pytest.mark.parametrize("way", ["focus", "button"])
-def test_a_server_that_needs_no_key_any_more_is_taken_up(visitor, restartable, tiny_bundle, way):
-    visitor.refusals = [401]
+def test_a_server_that_needs_no_key_any_more_is_noticed(visitor, restartable, tiny_bundle, way):
+    visitor.expected_failures = [401]
     restartable.serve(tiny_bundle, api_key=KEY)
     visitor.open(restartable, text=SHORT)
     expect(visitor.field("API key")).to_be_visible()
 
     restartable.serve(tiny_bundle)
     if way == "focus":
-        visitor.come_back_to_the_window()
+        visitor.focus_window()
     else:
         visitor.press("Ask the server again")
 
@@ -231,19 +231,19 @@ def test_a_changed_key_and_a_dropped_one_are_noticed_on_focus(visitor, restartab
     visitor.unlock()
 
     restartable.serve(tiny_bundle, api_key="another")
-    visitor.come_back_to_the_window()
+    visitor.focus_window()
     expect(visitor.alert).to_have_text("The server did not accept this API key.")
     visitor.unlock("another")
     expect(visitor.field("API key")).to_be_hidden()
     expect(visitor.page.locator(".curl")).to_contain_text("T5SERVE_API_KEY")
 
     restartable.serve(tiny_bundle)
-    visitor.come_back_to_the_window()
+    visitor.focus_window()
     expect(visitor.page.locator(".curl")).not_to_contain_text("T5SERVE_API_KEY")
 
 
 def test_the_key_prompt_comes_into_view_on_a_scrolled_page(visitor, restartable, tiny_bundle):
-    visitor.refusals = [401]
+    visitor.expected_failures = [401]
     visitor.page.set_viewport_size(PHONE)
     visitor.open(restartable, text=SHORT)
     restartable.serve(tiny_bundle, api_key=KEY)
@@ -256,7 +256,7 @@ def test_the_key_prompt_comes_into_view_on_a_scrolled_page(visitor, restartable,
 
 
 def test_the_advice_on_a_long_text_names_the_pages_own_control(visitor, locked):
-    visitor.refusals = [422]
+    visitor.expected_failures = [422]
     visitor.open(locked, text=SHORT)
     visitor.unlock()
     visitor.type("Text", prose(200))
@@ -289,7 +289,7 @@ def test_the_key_is_asked_for_and_kept_out_of_links_and_commands(visitor, locked
 
 
 def test_the_key_prompt_leaves_the_focus_with_someone_who_is_typing(visitor, t5):
-    visitor.refusals = [401]
+    visitor.expected_failures = [401]
     visitor.open(t5, text="")
     visitor.page.route("**/encode", lambda route: route.fulfill(status=401, json={}))
     visitor.field("Text").press_sequentially("the ")
@@ -300,8 +300,8 @@ def test_the_key_prompt_leaves_the_focus_with_someone_who_is_typing(visitor, t5)
     expect(visitor.field("API key")).to_have_value("")
 
 
-def test_a_cut_is_not_noted_once_the_text_is_refused_instead(visitor, locked):
-    visitor.refusals = [422]
+def test_truncation_is_not_noted_once_the_text_is_rejected_instead(visitor, locked):
+    visitor.expected_failures = [422]
     visitor.open(locked, text=prose(200), truncate="true")
     visitor.unlock()
     expect(visitor.notes).to_have_text("The text was cut to 64 tokens.")

@@ -3,12 +3,12 @@
 import { box, button, element, hint, memoized } from "../dom.js";
 import { WEIGHTS, pageTheme } from "../drawing/colours.js";
 import { savePng, saveSvg } from "../drawing/figure.js";
-import { canvasPen } from "../drawing/pens.js";
 import { cellBox, drawPlot, layOut, poolingNote } from "../drawing/plot.js";
+import { canvasRenderer } from "../drawing/renderers.js";
 import { briefWeight, named, weight } from "../format.js";
 import { at } from "../matrix.js";
 import { adjust, change, redraw, state, valueOf } from "../state.js";
-import { moved } from "./keys.js";
+import { cellAfterKey } from "./keyboard.js";
 
 const MAX_LABEL_CHARACTERS = 12;
 
@@ -35,7 +35,7 @@ function describe(plot, row, column) {
 /** Whether a figure marks its cell. While no column is chosen, the page picks the cell itself. */
 export const isMarked = (columnName) => valueOf(columnName) !== "" && state.mark !== "false";
 
-/** `rowName` and `columnName` are the values of the state that hold the chosen cell. */
+/** An interactive map. `rowName` and `columnName` are the state's names for its chosen cell. */
 export function heatmap(name, rowName = "query", columnName = "key") {
   const canvas = element("canvas", { height: 0 });
   const cursor = box("cursor");
@@ -49,7 +49,7 @@ export function heatmap(name, rowName = "query", columnName = "key") {
 
   const paint = memoized((plot, width, pixelRatio) => {
     const layout = layOut(plot, width, MAX_LABEL_CHARACTERS);
-    drawPlot(canvasPen(canvas, width, layout.height, pixelRatio), plot, layout, pageTheme());
+    drawPlot(canvasRenderer(canvas, width, layout.height, pixelRatio), plot, layout, pageTheme());
     canvas.style.width = `${canvas.width / pixelRatio}px`; // or the browser would resample it
     pooling.textContent = poolingNote(plot, layout);
     tooltip.hidden = true;
@@ -85,7 +85,7 @@ export function heatmap(name, rowName = "query", columnName = "key") {
   }
 
   function press(event) {
-    const cell = moved(event, shown.cell, shown.plot.matrix.rows, shown.plot.matrix.columns);
+    const cell = cellAfterKey(event, shown.cell, shown.plot.matrix.rows, shown.plot.matrix.columns);
     if (cell) adjust(choosing(cell));
   }
 

@@ -1,13 +1,13 @@
-// Two pens with the same strokes, one for a canvas and one for an SVG file, so that the page, the
-// PNG and the SVG all show one drawing. A box is {left, top, width, height}.
+// Two renderers with the same methods, one for a canvas and one for an SVG file, so that the page,
+// the PNG and the SVG all show one drawing. A box is {left, top, width, height}.
 //
-//   text(text, x, y, {colour, align, isTurned, size, isBold})   y is the middle of the line
+//   text(text, x, y, {colour, align, isRotated, size, isBold})  y is the middle of the line
 //   rectangle(box, {fill, stroke, strokeWidth})
 //   path(data, {fill, stroke})                                  data as in SVG
 //   cells(matrix, scale, theme, box)                            NaN is left transparent
 
 import { SVG_NAMESPACE, element, fill } from "../dom.js";
-import { at, shrink } from "../matrix.js";
+import { at, maxPool } from "../matrix.js";
 import { coloursOf, levelOf, pageTheme } from "./colours.js";
 
 // resvg draws no text unless a family is installed, so the usual ones of Linux are named too.
@@ -26,13 +26,13 @@ export function widthOf(text, isBold = false) {
   return ruler.measureText(text).width;
 }
 
-/** A pixel for each value. */
+/** Paints a matrix on a canvas, with a pixel for each value. */
 export function paintPixels(canvas, { rows, columns, values }, scale, theme = pageTheme()) {
-  const ramp = theme[scale.ramp];
+  const colormap = theme[scale.colormap];
   const image = new ImageData(columns, rows);
   for (let i = 0; i < values.length; i++) {
     if (Number.isNaN(values[i])) continue;
-    const colour = ramp[levelOf(scale, values[i])];
+    const colour = colormap[levelOf(scale, values[i])];
     image.data[4 * i] = colour[0];
     image.data[4 * i + 1] = colour[1];
     image.data[4 * i + 2] = colour[2];
@@ -44,9 +44,11 @@ export function paintPixels(canvas, { rows, columns, values }, scale, theme = pa
   return canvas;
 }
 
-/** The matrix as a picture of `width` by `height` whole pixels, in which no row or column is lost. */
+/**
+ * The matrix as a picture of `width` by `height` whole pixels, in which no row or column is lost.
+ */
 function pictureOf(matrix, scale, theme, width, height) {
-  const pixels = paintPixels(element("canvas"), shrink(matrix, height, width), scale, theme);
+  const pixels = paintPixels(element("canvas"), maxPool(matrix, height, width), scale, theme);
   const picture = element("canvas", { width, height });
   const context = picture.getContext("2d");
   context.imageSmoothingEnabled = false;
@@ -56,7 +58,7 @@ function pictureOf(matrix, scale, theme, width, height) {
 
 const outlineOf = ({ left, top, width, height }) => `M${left},${top}h${width}v${height}h${-width}z`;
 
-export function canvasPen(canvas, width, height, pixelRatio) {
+export function canvasRenderer(canvas, width, height, pixelRatio) {
   canvas.width = Math.round(width * pixelRatio);
   canvas.height = Math.round(height * pixelRatio);
   const context = canvas.getContext("2d");
@@ -72,10 +74,10 @@ export function canvasPen(canvas, width, height, pixelRatio) {
   return {
     path,
     rectangle: (box, style) => path(outlineOf(box), style),
-    text(text, x, y, { colour, align = "start", isTurned, size = FONT_SIZE, isBold }) {
+    text(text, x, y, { colour, align = "start", isRotated, size = FONT_SIZE, isBold }) {
       context.save();
       context.translate(x, y);
-      if (isTurned) context.rotate(-Math.PI / 2);
+      if (isRotated) context.rotate(-Math.PI / 2);
       context.font = fontOf(size, isBold);
       context.textAlign = align.replace("middle", "center");
       context.fillStyle = colour;
@@ -94,8 +96,8 @@ export function canvasPen(canvas, width, height, pixelRatio) {
   };
 }
 
-/** Also has `finish()`, which returns the file's text. */
-export function svgPen(width, height) {
+/** The SVG renderer. It also has `finish()`, which returns the file's text. */
+export function svgRenderer(width, height) {
   // A document of its own, in which the browser loads no picture.
   const file = document.implementation.createDocument(SVG_NAMESPACE, "svg");
   const viewBox = `0 0 ${width} ${height}`;
@@ -127,7 +129,10 @@ export function svgPen(width, height) {
     }
   }
 
-  /** Some renderers smooth a picture whatever it asks for. With many pixels to a cell, that cannot blur it. */
+  /**
+   * Embeds the cells as one picture. Some viewers smooth every picture, so each cell gets many
+   * pixels, and only its edge can blur.
+   */
   function pictureCells(matrix, scale, theme, box) {
     const enlarged = (count, length) => count * Math.ceil((PICTURE_PIXEL_RATIO * length) / count);
     const width = enlarged(matrix.columns, box.width);
@@ -147,8 +152,8 @@ export function svgPen(width, height) {
   return {
     path,
     rectangle: (box, style) => path(outlineOf(box), style),
-    text(text, x, y, { colour, align, isTurned, size = FONT_SIZE, isBold }) {
-      const turn = isTurned ? " rotate(-90)" : "";
+    text(text, x, y, { colour, align, isRotated, size = FONT_SIZE, isBold }) {
+      const turn = isRotated ? " rotate(-90)" : "";
       const attributes = {
         transform: `translate(${rounded(x)} ${rounded(y)})${turn}`,
         y: rounded(BASELINE * size),

@@ -1,7 +1,7 @@
 // Moving through grids with the keyboard.
 
 import { clamp, indexOfLargest } from "../matrix.js";
-import { holdRequests } from "../server/replies.js";
+import { debounceRequests } from "../server/cache.js";
 
 const KEY_REPEAT_PAUSE_MS = 100;
 
@@ -18,7 +18,7 @@ const STEPS = {
 };
 
 /** The [row, column] that a key leads to, or null for one that leads nowhere else. */
-export function moved(event, [row, column], rows, columns) {
+export function cellAfterKey(event, [row, column], rows, columns) {
   if (!(event.key in STEPS) || event.altKey || event.ctrlKey || event.metaKey) return null;
   const [down, across] = STEPS[event.key];
   if (rows === 1 && down) return null;
@@ -27,7 +27,7 @@ export function moved(event, [row, column], rows, columns) {
   const newRow = clamp(row + stride * down, 0, rows - 1);
   const newColumn = clamp(column + stride * across, 0, columns - 1);
   if (newRow === row && newColumn === column) return null;
-  holdRequests(KEY_REPEAT_PAUSE_MS);
+  debounceRequests(KEY_REPEAT_PAUSE_MS);
   return [newRow, newColumn];
 }
 
@@ -38,7 +38,7 @@ export function setTabStop(buttons, chosen) {
 
 function nextInGrid(event, buttons, index, columns) {
   const cell = [Math.floor(index / columns), index % columns];
-  const next = moved(event, cell, buttons.length / columns, columns);
+  const next = cellAfterKey(event, cell, buttons.length / columns, columns);
   return next && next[0] * columns + next[1];
 }
 
@@ -47,7 +47,7 @@ function nextInList(event, buttons, index) {
   const boxes = buttons.map((button) => button.getBoundingClientRect());
   const lines = [...new Set(boxes.map((box) => box.top))];
   const line = lines.indexOf(boxes[index].top);
-  const next = moved(event, [line, index], lines.length, buttons.length);
+  const next = cellAfterKey(event, [line, index], lines.length, buttons.length);
   if (!next) return null;
   const [nextLine, nextIndex] = next;
   if (nextLine === line) return nextIndex;
@@ -59,7 +59,9 @@ function nextInList(event, buttons, index) {
   );
 }
 
-/** Let the arrow keys move the focus among buttons: a grid of `columns`, or else a list that wraps. */
+/**
+ * Let the arrow keys move the focus among buttons: a grid of `columns`, or else a list that wraps.
+ */
 export function arrowsMoveFocus(buttons, { columns, onMove } = {}) {
   const findNext = columns ? nextInGrid : nextInList;
   setTabStop(buttons, 0);

@@ -1,24 +1,24 @@
-// Reads the state for one drawing of the page. A link may have been made for another model or a
-// longer text, so each value is fitted to what there is. A value that has just been given and had
-// to change is noted. One that is left from another view is fitted in silence, and kept for that view.
+// Reads and validates the state for one render. A link may have been made for another model or a
+// longer text, so each value is clamped to what exists. If the user has just set that value, a note
+// says so. A value that is left from an earlier step is clamped silently, and stays in the state.
 
-import { isolated, shortened } from "./format.js";
+import { bidiIsolate, ellipsize } from "./format.js";
 import { clamp, indexOfLargest } from "./matrix.js";
-import { DEFAULTS, resolve, valueOf, wasJustGiven } from "./state.js";
+import { DEFAULTS, resolve, valueOf, wasJustSet } from "./state.js";
 
-const quoted = (text) => `“${isolated(shortened(text, 40))}”`;
+const quoted = (text) => `“${bidiIsolate(ellipsize(text, 40))}”`;
 
-export class Choice {
+export class Params {
   notes = new Set();
 
-  /** A note on one value of the state, which lasts until the visitor's next step. */
-  objectTo(name, note) {
-    if (wasJustGiven(name)) this.notes.add(note);
+  /** Adds a note on one value of the state. It lasts until the user's next step. */
+  warn(name, note) {
+    if (wasJustSet(name)) this.notes.add(note);
   }
 
-  /** A note on values that this model cannot use, if any of them is set. */
+  /** Adds a note on values that this model cannot use, if any of them is set. */
   ignore(names, note) {
-    for (const name of names.filter(valueOf)) this.objectTo(name, note);
+    for (const name of names.filter(valueOf)) this.warn(name, note);
   }
 
   text(name) {
@@ -31,11 +31,9 @@ export class Choice {
 
   /** One of `allowed`, else the first of them. */
   option(name, allowed) {
-    if (allowed.includes(valueOf(name))) return valueOf(name);
-    this.objectTo(
-      name,
-      `There is no ${name} ${quoted(valueOf(name))} here. Showing ${allowed[0]}.`,
-    );
+    const value = valueOf(name);
+    if (allowed.includes(value)) return value;
+    this.warn(name, `There is no ${name} ${quoted(value)} here. Showing ${allowed[0]}.`);
     return allowed[0];
   }
 
@@ -46,7 +44,7 @@ export class Choice {
     const value = clamp(round(Number.isNaN(given) ? fallback : given), min, max);
     if (value !== given) {
       const rule = `The ${resolve(name).replaceAll("_", " ")} must be from ${min} to ${max}`;
-      this.objectTo(name, `${rule}, not ${quoted(typed)}. Showing ${value}.`);
+      this.warn(name, `${rule}, not ${quoted(typed)}. Showing ${value}.`);
     }
     return value;
   }
@@ -68,12 +66,12 @@ export class Choice {
   /** A set of heads, each named layer.head. `sizes` has num_layers and num_heads. */
   heads(name, sizes) {
     const heads = new Set();
-    for (const asked of valueOf(name).split("_").filter(Boolean)) {
-      const [, layer, head] = asked.match(/^(\d+)\.(\d+)$/) ?? [];
+    for (const entry of valueOf(name).split("_").filter(Boolean)) {
+      const [, layer, head] = entry.match(/^(\d+)\.(\d+)$/) ?? [];
       if (Number(layer) < sizes.num_layers && Number(head) < sizes.num_heads) {
         heads.add(`${Number(layer)}.${Number(head)}`);
       } else {
-        this.objectTo(name, `This model has no head ${quoted(asked)} to switch off.`);
+        this.warn(name, `This model has no head ${quoted(entry)} to switch off.`);
       }
     }
     return heads;
