@@ -103,6 +103,7 @@ def test_an_encoding_is_named_unless_the_file_has_a_mark(read):
 def test_the_delimiter_is_the_one_that_fits_and_two_that_fit_need_the_flag(read):
     assert read("a.csv", '1,"It rained; we stayed in"\n', no_header=True) == [("1", "It rained; we stayed in")]
     assert read("a.csv", '1;"It rained, we stayed in"\n', no_header=True) == [("1", "It rained, we stayed in")]
+    assert read("a.csv", "1;Rain;1,5\n", no_header=True) == [("1", "Rain")]
     assert read("a.csv", "1;a, b\n" * 40 + "2;c\n", no_header=True)[0] == ("1", "a, b")
     with pytest.raises(SetupError, match=r"could be separated by ';' or ','. Name the one with --delimiter"):
         read("a.csv", "1,It rained; we stayed in\n", no_header=True)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -29,6 +30,11 @@ def sync(path: Path) -> None:
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def set_mode(path: Path, mode: int) -> None:
+    with suppress(PermissionError):  # FAT and some network file systems give all files one mode
+        path.chmod(mode)
 
 
 def copy_permissions(source: Path, target: Path) -> None:

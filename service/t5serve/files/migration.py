@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from t5serve.files.chunks import Records
-from t5serve.files.disk import PRIVATE_FOLDER, file_checksum
+from t5serve.files.disk import PRIVATE_FOLDER, file_checksum, set_mode
 from t5serve.files.index import Index
 from t5serve.files.records import ChunkResult, Item, ModelOutput, Record, Reject
 from t5serve.files.results import DESCRIPTION, EncodeConfig, Labels, StoredResult, Tensors, load_output, load_result
@@ -44,7 +44,7 @@ def migrate_workspace(workspace: Workspace) -> None:
     if unfinished is None or unfinished.format_version >= 3:
         return
 
-    workspace.partial.chmod(PRIVATE_FOLDER)
+    set_mode(workspace.partial, PRIVATE_FOLDER)
     if unfinished.format_version == 1:
         for name in FORMAT_1_LEFTOVERS:
             if (workspace.partial / name).is_file():

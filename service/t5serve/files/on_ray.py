@@ -75,7 +75,7 @@ def plan_pool(settings: ModelSettings, resources: dict[str, float]) -> Pool:
 
 @contextmanager
 def connect_to_ray() -> Iterator[None]:
-    """Joins the cluster at RAY_ADDRESS, or one that runs here. Without either, Ray starts on this machine."""
+    """Join the cluster at RAY_ADDRESS, or one that runs here. Without either, Ray starts on this machine."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray.init(include_dashboard=False, logging_level=logging.ERROR)
     try:

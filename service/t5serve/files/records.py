@@ -105,6 +105,8 @@ def as_text(value: object) -> str:
         return value
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    if value is None or isinstance(value, bool | int | float | list | dict):
+    if isinstance(value, int):  # every result has two, and json is slow to start
+        return str(value).lower()
+    if value is None or isinstance(value, float | list | dict):
         return json.dumps(value, ensure_ascii=False, default=as_text)
     return str(value)

@@ -94,8 +94,8 @@ class StoredResult:
         labels: list[object] = [self.id, output.truncated, output.unknown_tokens, self.text_checksum]
         labels.append(self.config.description)
         if self.config.format_version >= 3:
-            labels += [sorted(output.tensors), labels_as_text(self.kept)]
-        crc = zlib.crc32(json.dumps(labels, sort_keys=True).encode())
+            labels += [sorted(output.tensors), sorted(labels_as_text(self.kept).items())]
+        crc = zlib.crc32(json.dumps(labels).encode())
         for _, tensor in sorted(output.tensors.items()):
             crc = zlib.crc32(f"{tensor.dtype.str}{tensor.shape}".encode(), crc)
             crc = zlib.crc32(tensor.ravel().data, crc)

@@ -17,7 +17,15 @@ from filelock import lock_descriptor
 from pydantic import ValidationError
 
 from t5serve.errors import SetupError
-from t5serve.files.disk import PRIVATE_FILE, PRIVATE_FOLDER, copy_permissions, file_checksum, flush, open_private
+from t5serve.files.disk import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    copy_permissions,
+    file_checksum,
+    flush,
+    open_private,
+    set_mode,
+)
 from t5serve.files.records import Reject
 from t5serve.files.state import Checksums, JobState
 
@@ -160,7 +168,7 @@ class Workspace:
             mode = self.default_mode
             for source in filter(Path.exists, (self._input, self.output, self.new_output)):
                 mode &= source.stat().st_mode
-            new.chmod(mode | PRIVATE_FILE)
+            set_mode(new, mode | PRIVATE_FILE)
         new.replace(path)
 
 

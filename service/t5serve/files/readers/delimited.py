@@ -17,6 +17,7 @@ from t5serve.files.records import TOO_LONG, Item, Reject
 
 DELIMITERS = "\t;,"  # where the decimal mark is a comma, spreadsheets save a .csv with semicolons
 DELIMITER_LINE = re.compile(r'"?sep=([^"\n])"?[\t;,]*\s*', re.IGNORECASE)  # Excel's
+DECIMAL_COMMA_NUMBER = re.compile(r"-?[\d.]+,\d+")
 NUM_OPENING_ROWS = 30  # among which the header is sought
 
 
@@ -114,14 +115,15 @@ def _best_fitting(rows_by_table: Mapping[Table, Iterable[Row]]) -> list[Table]:
 
 
 def _fit(rows: Iterable[Row]) -> tuple[int, int]:
-    """Score a delimiter: by the rows that it gives one width, and then by the quotes that enclose its fields."""
+    """Score a delimiter: by the rows that it gives one width, and then by the quotes and commas that it explains."""
     widths: Counter[int] = Counter()
-    num_enclosing_quotes = 0
+    num_explained = 0
     for row in rows:
         if len(row.fields) > 1:
             widths[len(row.fields)] += 1
-            num_enclosing_quotes += "".join(row.lines).count('"') - "".join(row.fields).count('"')
-    return max(widths.values(), default=0), num_enclosing_quotes
+            num_explained += "".join(row.lines).count('"') - "".join(row.fields).count('"')
+            num_explained += sum(bool(DECIMAL_COMMA_NUMBER.fullmatch(field)) for field in row.fields)
+    return max(widths.values(), default=0), num_explained
 
 
 def _find_columns(first: Row, path: Path, options: ReaderOptions) -> tuple[list[str], Columns]:

@@ -15,10 +15,11 @@ from pathlib import Path
 import safetensors
 
 from t5serve.errors import SetupError
-from t5serve.files.disk import PRIVATE_FOLDER, copy_permissions, open_private, sync
-from t5serve.files.index import Entry
+from t5serve.files.disk import PRIVATE_FOLDER, copy_permissions, open_private, set_mode, sync
+from t5serve.files.index import Entry, Index
 from t5serve.files.records import Record
 from t5serve.files.results import DESCRIPTION, EncodeConfig, StoredResult, labels_as_text
+from t5serve.files.workspace import Workspace
 from t5serve.files.writers.names import SUFFIX, file_names, without_case
 from t5serve.files.writers.tensor_file import pack, unpack
 from t5serve.files.writers.writer import Conflict, LocatedResult, Writer
@@ -29,6 +30,10 @@ RESULT_LABELS = {"id", "truncated", "unknown_tokens"}  # those that every format
 
 class FolderWriter(Writer):
     COPIES_RESULTS = False
+
+    def __init__(self, workspace: Workspace, index: Index) -> None:
+        super().__init__(workspace, index)
+        self._descriptions: set[str] = set()  # those of the files that were found
 
     def names(self, id: str) -> list[str]:
         return file_names(id)
@@ -59,7 +64,7 @@ class FolderWriter(Writer):
     def read_staged(self) -> Generator[LocatedResult, None, None]:
         for name in self._staged_names():
             with suppress(ValueError):
-                yield name, self.load_result(*unpack((self.workspace.staged / name).read_bytes()))
+                yield name, self._read_result(self.workspace.staged / name)
 
     def stage(self, results: list[StoredResult]) -> list[str]:
         self.workspace.staged.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -127,14 +132,22 @@ class FolderWriter(Writer):
 
     def _load(self, root: Path, name: str) -> StoredResult | None:
         """Load a file's result, or return None unless it is just as a job wrote it."""
-        if _is_named_after_its_id(root, name):  # which reads only the header, since other files may be large
+        path = root / name
+        # Of a file that has no record's name, only the header is read first, since it may be large.
+        if (self.index.name_with_key(self.name_key(name)) and _is_plain_file(path)) or _has_own_name(root, name):
             with suppress(ValueError):
-                return self.load_result(*unpack((root / name).read_bytes()))
+                result = self._read_result(path)
+                return result if _is_name_of(result.id, name) else None
         return None
+
+    def _read_result(self, path: Path) -> StoredResult:
+        result = self.load_result(*unpack(path.read_bytes()))
+        self._descriptions.add(result.config.description)
+        return result
 
     def _is_or_was_a_result(self, root: Path, name: str) -> bool:
         """Whether --overwrite may delete a file. Without the flag, it must also pass `_load`."""
-        if _is_named_after_its_id(root, name):
+        if _has_own_name(root, name):
             return True
         labels = _read_labels(root / name)
         is_other_tensor_file = labels is not None and not labels.keys() >= RESULT_LABELS
@@ -146,7 +159,8 @@ class FolderWriter(Writer):
         path = root / entry.name
         is_in_place = entry.is_own and not entry.is_staged
         new = path if is_in_place else self.workspace.staged / _staged_name(entry.record)
-        if not _has_labels_of(new, entry.record, config):
+        may_have_other_labels = config.kept_columns or not self._descriptions <= {config.description}
+        if may_have_other_labels and not _has_labels_of(new, entry.record, config):
             result = self.reload(new.read_bytes(), entry.record, config)
             relabelled = self.workspace.scratch / "result"
             _write(relabelled, result)
@@ -156,7 +170,7 @@ class FolderWriter(Writer):
             return
         if not os.path.lexists(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            new.chmod(self.workspace.default_mode)
+            set_mode(new, self.workspace.default_mode)
         elif self._load(root, entry.name):
             copy_permissions(path, new)
         else:
@@ -223,10 +237,14 @@ def _read_labels(path: Path) -> dict[str, str] | None:
     return None
 
 
-def _is_named_after_its_id(root: Path, name: str) -> bool:
+def _has_own_name(root: Path, name: str) -> bool:
     """Whether a file has a result's labels, and the name that its id gives. A copy is the user's own file."""
     labels = _read_labels(root / name) or {}
-    return labels.keys() >= RESULT_LABELS and without_case(name) in map(without_case, file_names(labels["id"]))
+    return labels.keys() >= RESULT_LABELS and _is_name_of(labels["id"], name)
+
+
+def _is_name_of(id: str, name: str) -> bool:
+    return name == id + SUFFIX or without_case(name) in map(without_case, file_names(id))
 
 
 def _has_labels_of(path: Path, record: Record, config: EncodeConfig) -> bool:

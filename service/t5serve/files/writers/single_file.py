@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from t5serve.files.disk import PRIVATE_FILE, copy_permissions, file_checksum, flush, open_private, sync
+from t5serve.files.disk import PRIVATE_FILE, copy_permissions, file_checksum, flush, open_private, set_mode, sync
 from t5serve.files.results import EncodeConfig, Labels, StoredResult, Tensors
 from t5serve.files.writers.tensor_file import pack, unpack
 from t5serve.files.writers.writer import Conflict, LocatedResult, Writer
@@ -87,7 +87,7 @@ class SingleFileWriter(Writer):
         if earlier := next(filter(Path.exists, (self.path, self.workspace.new_output)), None):
             copy_permissions(earlier, self._assembled)
         else:
-            self._assembled.chmod(self.workspace.default_mode)
+            set_mode(self._assembled, self.workspace.default_mode)
         self._assembled.replace(self.path)
 
     def discard_output(self) -> None:
