@@ -9,7 +9,7 @@ const HASH_DIGITS = 12;
 export function modelEntries(info) {
   const weights = [`fingerprint ${info.bundle_fingerprint.slice(0, HASH_DIGITS)}`];
   if (info.revision) weights.push(`revision ${info.revision.slice(0, HASH_DIGITS)}`);
-  if (info.adapter) weights.push(`adapter ${info.adapter}`);
+  if (info.adapter) weights.push(`adapter ${info.adapter} × ${info.adapter_strength}`);
   return [
     ["Model", `${info.model}, ${info.precision}`],
     ["Weights", weights.join(", ")],
