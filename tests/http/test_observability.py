@@ -92,3 +92,13 @@ def test_the_log_counts_the_tokens_that_usage_does(bundle_of, tiny_checkpoint):
         [logged] = wait_until(lambda: re.findall(r"/decode 200 .* (\d+) tokens", server.log.read_text()))
     [result] = reply["results"]
     assert int(logged) == reply["usage"]["tokens"] == len(result["input_ids"]) + len(result["target_ids"])
+
+
+def test_the_log_counts_pads_as_the_metric_does_and_usage_does_not(tiny_bundle):
+    with live(tiny_bundle) as server:
+        reply = server.client.post("/encode", json={"input_ids": [5, 6, 1], "pad_to": 20, "padding": "masked"}).json()
+        wait_until(lambda: "POST /encode 200" in server.log.read_text())
+
+        assert reply["usage"] == {"tokens": 3}
+        assert ", 20 tokens, " in server.log.read_text()
+        assert metric(server.client, "t5serve_tokens_total") == 20

@@ -71,7 +71,7 @@ def test_a_server_can_start_on_the_port_that_another_has_just_left(tiny_bundle):
 def test_max_batch_tokens_bounds_the_batches(tiny_bundle):
     with live(tiny_bundle, "--max-batch-tokens", 100) as server:
         assert server.client.get("/info").json()["max_batch_tokens"] == 100
-        encode(server.client, input_ids=[[5] * 30] * 12, pooling="mean")
+        encode(server.client, input_ids=[[id_] * 30 for id_ in range(5, 17)], pooling="mean")
         num_batches = metric(server.client, "t5serve_batch_size_count")
         assert num_batches >= 4
         assert metric(server.client, 't5serve_batch_size_bucket{le="4.0"}') == num_batches
