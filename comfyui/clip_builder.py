@@ -1,5 +1,6 @@
 """Have ComfyUI build a type's text encoders with an empty T5, and put a `RemoteT5` in its place."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def check_other_encoders(type: str, paths: list[Path]) -> None:
             )
 
 
-def build_clip(type: str, other_paths: list[Path], sentencepiece: bytes | None, server: Server, **options: Any) -> Any:
+def build_clip(type: str, other_paths: list[Path], sentencepiece: Path | None, server: Server, **options: Any) -> Any:
     """Return a `comfy.sd.CLIP`. `options` are for ComfyUI's loader."""
     t5 = CLIP_TYPES[type].t5
     config = t5.read_config()
@@ -46,7 +47,7 @@ def build_clip(type: str, other_paths: list[Path], sentencepiece: bytes | None, 
     t5_weights = T5(config, None, "meta", torch.nn).state_dict()
     t5_weights |= T5(config | EMPTY_T5, None, "cpu", torch.nn).state_dict()
     if sentencepiece is not None:
-        t5_weights["spiece_model"] = torch.frombuffer(bytearray(sentencepiece), dtype=torch.uint8)
+        t5_weights["spiece_model"] = torch.frombuffer(bytearray(sentencepiece.read_bytes()), dtype=torch.uint8)
     # ComfyUI looks up changes to a config by the encoder's name, which is empty for ACE's and Hunyuan's ByT5.
     model_options = {f"{name}_model_config": EMPTY_T5 for name in (t5.name, "")}
     clip = _load_clip(type, [*map(_read_encoder, other_paths), t5_weights], model_options=model_options, **options)
@@ -72,7 +73,10 @@ def _load_clip(type: str, state_dicts: list[StateDict], **options: Any) -> Any:
 
     # That function does not hand HunyuanDiT its tokenizer.
     tokenizer_data = {"mt5xl.spiece_model": state_dicts[-1]["spiece_model"]}
-    clip = comfy.sd.CLIP(ClipTarget(HyditTokenizer, HyditModel), embeddings, tokenizer_data=tokenizer_data, **options)
+    target = ClipTarget(HyditTokenizer, HyditModel)
+    if "state_dict" in inspect.signature(comfy.sd.CLIP).parameters:
+        return comfy.sd.CLIP(target, embeddings, tokenizer_data=tokenizer_data, state_dict=state_dicts, **options)
+    clip = comfy.sd.CLIP(target, embeddings, tokenizer_data=tokenizer_data, **options)  # an older ComfyUI
     for state_dict in state_dicts:
         clip.load_sd(state_dict)
     return clip

@@ -16,7 +16,8 @@ from .local_server import LocalServer, file_version
 from .remote_clip import RemoteClip
 from .remote_server import RemoteServer, served_fingerprint
 from .remote_t5 import check_model
-from .sentencepiece_files import read_sentencepiece, save_sentencepiece
+from .sentencepiece_files import extract_sentencepiece
+from .ui import run_cancellable
 
 NONE = "none"
 TOOLTIPS = {
@@ -83,7 +84,7 @@ class T5ServeLoader:
 
         if t5.tokenizer_folder is None:
             sentencepiece = _find_sentencepiece(type, t5_name if tokenizer == NONE else tokenizer)
-            tokenizer_folder = save_sentencepiece(sentencepiece, Path(folder_paths.get_user_directory(), "t5serve"))
+            tokenizer_folder = sentencepiece.parent
         else:
             sentencepiece = None
             tokenizer_folder = comfyui_file(t5.tokenizer_folder)
@@ -100,8 +101,9 @@ class T5ServeLoader:
         return (RemoteClip(clip, t5.name, skip_t5_loras),)
 
 
-def _find_sentencepiece(type: str, name: str) -> bytes:
-    model = None if name == NONE else read_sentencepiece(_path_of(name))
+def _find_sentencepiece(type: str, name: str) -> Path:
+    parent = Path(folder_paths.get_user_directory(), "t5serve").absolute()
+    model = None if name == NONE else run_cancellable(lambda: extract_sentencepiece(_path_of(name), parent))
     if model is None:
         raise Error(
             f"The type {type} needs its T5's tokenizer, which ComfyUI does not include. Put the model's spiece.model, "

@@ -1,6 +1,7 @@
 """The server that `url` names. Workflows get shared, so they neither hold its key nor choose who gets it."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ import httpx
 from t5serve_client import Client, EncodeResult, Error, ServerError
 from t5serve_client.urls import redact
 
-from .ui import run_cancellable
+from .ui import Result, run_cancellable
 
 KEY_VARIABLE = "T5SERVE_API_KEY"
 HOSTS_VARIABLE = "COMFYUI_T5SERVE_HOSTS"  # a server in the same shell would refuse an unknown T5SERVE_ variable
@@ -30,17 +31,16 @@ class RemoteServer:
         self._client = _open_client(url, retry_seconds=RETRY_SECONDS, fingerprint=fingerprint)
 
     def encode(self, **options: Any) -> list[EncodeResult]:
-        results: list[EncodeResult] = self._call(lambda: self._client.encode(**options))
-        return results
+        return self._call(lambda: self._client.encode(**options))
 
-    def _call(self, request: Any) -> Any:
+    def _call(self, request: Callable[[], Result]) -> Result:
         """Make a request, and give its errors the advice that a ComfyUI user can follow."""
         try:
             return run_cancellable(request)
         except ServerError as error:
             if error.status == 401:
                 message = f"The server at {redact(self._url)} needs its API key. {_key_advice(self._url)}"
-            elif error.code == "wrong_model":
+            elif error.code in ("wrong_model", "model_changed"):
                 message = f"The server at {redact(self._url)} has changed its model. Queue the prompt again."
             elif error.status is None:
                 advice = f"Choose your T5's file as t5_name, or start a server: {self.serve_command}"

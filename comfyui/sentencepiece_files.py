@@ -1,14 +1,32 @@
-"""Read the SentencePiece model of a T5 whose tokenizer ComfyUI does not include, and save it for the exporter."""
+"""Find the SentencePiece model of a T5 whose tokenizer ComfyUI does not include, for ComfyUI and for --tokenizer."""
 
 import hashlib
 from pathlib import Path
 
 import safetensors
 
+from .local_server import file_version
+
 TENSOR_NAME = "spiece_model"  # in an all-in-one file it has a prefix, such as text_encoders.
 
 
-def read_sentencepiece(path: Path) -> bytes | None:
+def extract_sentencepiece(source: Path, parent: Path) -> Path | None:
+    """Save a file's model in a folder of its own, once for each version of the file. umT5's GGUF takes seconds."""
+    folder = parent / hashlib.sha256(bytes(source)).hexdigest()[:16]
+    saved, stamp = folder / "spiece.model", folder / "source_version"
+    version = str(file_version(source))
+    if saved.exists() and stamp.exists() and stamp.read_text() == version:
+        return saved
+    model = _read_sentencepiece(source)
+    if model is None:
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    saved.write_bytes(model)
+    stamp.write_text(version)
+    return saved
+
+
+def _read_sentencepiece(path: Path) -> bytes | None:
     """The model that a file is, or holds beside its weights."""
     if path.suffix == ".model":
         return path.read_bytes()
@@ -20,15 +38,6 @@ def read_sentencepiece(path: Path) -> bytes | None:
                 if name.endswith(TENSOR_NAME):
                     return bytes(file.get_tensor(name).tobytes())
     return None
-
-
-def save_sentencepiece(model: bytes, parent: Path) -> Path:
-    """Save a model in a folder for --tokenizer. The same model gets the same folder, and so finds its cached bundle."""
-    path = parent / hashlib.sha256(model).hexdigest()[:16] / "spiece.model"
-    if not path.exists() or path.read_bytes() != model:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(model)
-    return path.parent
 
 
 def _read_gguf(path: Path) -> bytes | None:

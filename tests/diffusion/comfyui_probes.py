@@ -75,6 +75,7 @@ class OwnLoader:
         if type == "hunyuan_dit":  # as the checkpoint loader does
             target = ClipTarget(hydit.HyditTokenizer, hydit.HyditModel)
             tokenizers = {"mt5xl.spiece_model": t5["spiece_model"]}
+            options["initial_device"] = torch.device("cpu", 0)  # not the load device, so that it waits for its weights
             clip = comfy.sd.CLIP(target, embeddings, tokenizer_data=tokenizers, model_options=options)
             clip.load_sd(clips[0])
             clip.load_sd(t5)

@@ -176,15 +176,20 @@ def own(checkpoint_of):
 
 
 @pytest.fixture(scope="module", params=["off", "on"], ids="DynamicVRAM {}".format)
-def run(request, base):
-    """Has ComfyUI run the workflow that ends in a node."""
+def dynamic_vram(request):
     if request.param == "on":
         need("CoreModelPatcher", "DynamicVRAM")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(base, dynamic_vram):
+    """Has ComfyUI run the workflow that ends in a node."""
     port = free_port()
     command = [os.environ.get("COMFYUI_PYTHON", sys.executable), CHECKOUT / "main.py", "--base-directory", base]
     command += ["--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"]
     command += ["--cpu", "--fp32-text-enc", "--disable-api-nodes"]
-    variables = os.environ | {"T5SERVE_API_KEY": KEY, "HF_HUB_OFFLINE": "1", "DYNAMIC_VRAM": request.param}
+    variables = os.environ | {"T5SERVE_API_KEY": KEY, "HF_HUB_OFFLINE": "1", "DYNAMIC_VRAM": dynamic_vram}
     variables |= {"COMFYUI_T5SERVE_COMMAND": shlex.join(T5SERVE), "T5SERVE_CACHE_DIR": str(base / "cache")}
     with (
         subprocess.Popen(command, env=variables) as process,
@@ -290,14 +295,15 @@ def test_a_restart_with_another_model_encodes_again(encode, checkpoint_of, bundl
 
 
 @pytest.mark.parametrize("bypass", [False, True])
-def test_a_lora_applies_to_clip_and_is_refused_for_t5(encode, remote, own, bypass):
+def test_a_lora_applies_to_clip_and_is_refused_for_t5(encode, remote, own, bypass, dynamic_vram):
     def with_lora(clip, name, strength=1.0):
         return node("ClipLora", clip=clip, lora_name=f"{name}.safetensors", strength=strength, bypass=bypass)
 
     if bypass:
         need("load_bypass_lora_for_models", "bypass loader")
     plain, adapted = encode(own("flux")), encode(with_lora(own("flux"), "clip"))
-    assert (plain["pooled_output"] - adapted["pooled_output"]).abs().max() > 0.1
+    if bypass or dynamic_vram == "off":  # DynamicVRAM patches a weight on its way to the GPU, so never on a CPU
+        assert (plain["pooled_output"] - adapted["pooled_output"]).abs().max() > 0.1
     assert_same(encode(with_lora(remote("flux"), "clip")), adapted)
     assert_same(encode(with_lora(remote("flux"), "both", strength=0.0)), plain)
     with pytest.raises(NodeError, match=r"changes the T5.*--adapter"):

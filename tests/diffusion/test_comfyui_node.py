@@ -219,7 +219,9 @@ def test_pads_that_comfyui_zeroes_are_not_computed(node, tiny_bundle, zeroes_pad
 
 
 def test_a_tokenizer_is_found_in_each_kind_of_file(node, tmp_path):
-    read = node.sentencepiece_files.read_sentencepiece
+    def read(source):
+        return node.sentencepiece_files.extract_sentencepiece(source, tmp_path / "saved").read_bytes()
+
     model = read(ROOT / "tests/export/data/t5encoder.gguf")
     tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model)
     assert tokenizer.encode("the  river council", out_type=str) == ["▁the", "▁river", "▁council"]
@@ -227,7 +229,9 @@ def test_a_tokenizer_is_found_in_each_kind_of_file(node, tmp_path):
     for name in ("spiece_model", "text_encoders.spiece_model"):
         safetensors.numpy.save_file({name: np.frombuffer(model, np.uint8)}, tmp_path / "t5.safetensors")
         assert read(tmp_path / "t5.safetensors") == model
-    assert read(node.sentencepiece_files.save_sentencepiece(model, tmp_path) / "spiece.model") == model
+    for content in (model, b"another model"):
+        (tmp_path / "spiece.model").write_bytes(content)
+        assert read(tmp_path / "spiece.model") == content
 
     safetensors.numpy.save_file({"shared.weight": np.zeros(1)}, tmp_path / "t5.safetensors")
     with pytest.raises(Error, match="needs its T5's tokenizer"):
