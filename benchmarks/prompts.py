@@ -69,7 +69,7 @@ def main(model: str, precisions: tuple[Precision, ...], commit: str | None, roun
     del reference
 
     contenders = []
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for precision in precisions or ("int8", "bf16", "fp32"):
         contenders.append(servers.t5serve(precision, bundle_of(checkpoint, precision).folder, "cpu"))
         pairs.append((precision, THEIR_BF16))
