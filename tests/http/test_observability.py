@@ -86,19 +86,11 @@ def test_a_bug_is_a_500_in_the_usual_shape(tiny, monkeypatch):
     assert response.headers["X-Request-ID"] in error_of(response, 500)["message"]
 
 
-def test_the_log_counts_the_tokens_that_usage_does(bundle_of, tiny_checkpoint):
+def test_the_log_and_the_metric_count_pads_and_usage_does_not(bundle_of, tiny_checkpoint):
+    fields = {"input_ids": [5, 1, 0, 0, 0], "attention_mask": [1, 1, 0, 0, 0], "target_ids": [7, 8, 9, 1]}
     with live(bundle_of(tiny_checkpoint, decoder=True)) as server:
-        reply = server.client.post("/decode", json={"text": "a", "target": "the cat sat"}).json()
+        reply = server.client.post("/decode", json=fields).json()
         [logged] = wait_until(lambda: re.findall(r"/decode 200 .* (\d+) tokens", server.log.read_text()))
-    [result] = reply["results"]
-    assert int(logged) == reply["usage"]["tokens"] == len(result["input_ids"]) + len(result["target_ids"])
 
-
-def test_the_log_counts_pads_as_the_metric_does_and_usage_does_not(tiny_bundle):
-    with live(tiny_bundle) as server:
-        reply = server.client.post("/encode", json={"input_ids": [5, 6, 1], "pad_to": 20, "padding": "masked"}).json()
-        wait_until(lambda: "POST /encode 200" in server.log.read_text())
-
-        assert reply["usage"] == {"tokens": 3}
-        assert ", 20 tokens, " in server.log.read_text()
-        assert metric(server.client, "t5serve_tokens_total") == 20
+        assert int(logged) == metric(server.client, "t5serve_tokens_total") == 5 + 4
+        assert reply["usage"]["tokens"] == 2 + 4
