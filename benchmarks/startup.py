@@ -1,6 +1,6 @@
-"""A second start from a file of weights, and what mapping them costs: `python -m benchmarks.startup FILE`.
+"""A second start from a local checkpoint, and what mapping the weights costs: `python -m benchmarks.startup`.
 
-FILE has its tokenizer beside it, as the widened model's has. The first run exports it in int8. It needs Linux.
+The first run exports the model in int8. It needs Linux.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from benchmarks.earlier import earlier_commit
-from benchmarks.models import bundle_of
+from benchmarks.models import WIDENED, bundle_of, checkpoint_of
 from benchmarks.report import duration, hardware, print_table
 from benchmarks.servers import Server
 from t5serve import Client, Model
@@ -54,11 +54,11 @@ def _anonymous_bytes(server: Server) -> int:
     return int(memory.rss - memory.shared)
 
 
-def measure_prompts(file: Path, bundle: Path, rounds: int) -> None:
+def measure_prompts(checkpoint: Path, bundle: Path, rounds: int) -> None:
     weights = bundle / ENCODER.weights
     seconds: dict[str, list[float]] = {"Copied": [], "Mapped": [], "Mapped, after the pages were dropped": []}
     copied_times, mapped_times, dropped_times = seconds.values()
-    with Model(bundle) as copied, Model(file, precision="int8") as mapped:
+    with Model(bundle) as copied, Model(checkpoint, precision="int8") as mapped:
         _, expected = encode_prompt(copied)
         encode_prompt(mapped)
         for _ in range(3 * rounds):
@@ -88,20 +88,21 @@ def _drop_pages(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
+    parser.add_argument("--model", default=WIDENED, help="A folder or a model on the Hub. Default: the widened model.")
     parser.add_argument("--against", metavar="COMMIT", help="Also start this commit's server.")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    bundle = bundle_of(options.file, "int8")
-    command = [sys.executable, "-m", "t5serve", "serve", str(options.file), "--precision", "int8"]
+    checkpoint = checkpoint_of(options.model)
+    bundle = bundle_of(checkpoint, "int8")
+    command = [sys.executable, "-m", "t5serve", "serve", str(checkpoint), "--precision", "int8"]
     command += ["--cache-dir", str(bundle.folder.parent), "--port"]
     servers = [Server("t5serve", command)]
     if options.against:
-        servers.append(earlier_commit(options.against, options.against, options.file, "int8", []))
+        servers.append(earlier_commit(options.against, options.against, checkpoint, "int8", []))
     print(hardware())
     measure_servers(servers, options.rounds)
-    measure_prompts(options.file, bundle.folder, options.rounds)
+    measure_prompts(checkpoint, bundle.folder, options.rounds)
 
 
 if __name__ == "__main__":

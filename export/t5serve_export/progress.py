@@ -37,7 +37,7 @@ def step(title: str) -> Iterator[None]:
 
 
 def report(activity: str, done: float, total: float) -> None:
-    """Say how far the current step has come."""
+    """Show the current step's progress. The ComfyUI node reads the percentage at the end of the line."""
     if not _steps:
         return
     current = _steps[-1]
@@ -50,5 +50,5 @@ def report(activity: str, done: float, total: float) -> None:
 
 
 def note(message: str) -> None:
-    """Something that the export assumed or left out, which the user should know."""
+    """Print something that the export assumed or left out, which the user should know."""
     console.print(f"  Note: {message}")

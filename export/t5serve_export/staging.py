@@ -18,7 +18,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def exclusive(output: Path) -> Iterator[None]:
-    """Wait for any other export to `output`, and clear up after one that was killed."""
+    """Lock `output` against other exports, and clean up after one that was killed."""
     output.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(beside(output, "lock")):
         replaced = beside(output, "replaced")
@@ -30,7 +30,7 @@ def exclusive(output: Path) -> Iterator[None]:
 
 
 def check_replaceable(output: Path) -> None:
-    """An export replaces its output folder, so that folder may hold nothing but an earlier bundle."""
+    """Refuse an output folder that holds anything but a bundle, since the export replaces it."""
     if not output.exists():
         return
     if not output.is_dir():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from t5serve.bundle.checksum_index import ChecksumIndex
 from t5serve.bundle.folder import Bundle, can_write, is_bundle
-from t5serve.bundle.keys import cache_key, earlier_bundle, migrated_folder
+from t5serve.bundle.keys import cache_key, migrated_folder, newest_cached_bundle
 from t5serve.bundle.manifest import Manifest
 from t5serve.bundle.options import ExportJob, ExportOptions, ExportUnavailable, public_name
 from t5serve.errors import SetupError
@@ -31,21 +31,21 @@ def find_bundle(options: ExportOptions, cache_dir: Path) -> Bundle:
         bundle = _open_named(options)
         if bundle.is_current:
             return bundle
-        options = ExportOptions(model=options.model)  # the options say nothing that the bundle does not
-        return _cached(options, cache_dir / cache_key(options, index.checksum), asked=options)
+        options = ExportOptions(model=options.model)  # the bundle records the other options
+        return _open_or_export(options, cache_dir / cache_key(options, index.checksum), requested=options)
 
     folder = cache_dir / cache_key(options, index.checksum)
-    earlier = earlier_bundle(folder)
+    earlier = newest_cached_bundle(folder)
     if earlier is None or earlier == folder:
-        return _cached(options, folder, asked=options)
+        return _open_or_export(options, folder, requested=options)
 
     # The exporter has been corrected since, so the checkpoint is read again if it can be.
     if migrated_folder(earlier) != folder:
         try:
-            return _cached(options, folder, asked=options)
+            return _open_or_export(options, folder, requested=options)
         except ExportUnavailable as error:
             log.warning("Using %s, which an earlier t5serve exported. %s", earlier, error)
-    return _cached(ExportOptions(model=str(earlier)), migrated_folder(earlier), asked=options)
+    return _open_or_export(ExportOptions(model=str(earlier)), migrated_folder(earlier), requested=options)
 
 
 def export(options: ExportOptions, output: Path) -> None:
@@ -61,14 +61,14 @@ def export(options: ExportOptions, output: Path) -> None:
 
 def _open_named(options: ExportOptions) -> Bundle:
     bundle = Bundle.open(Path(options.model))
-    _check_agreement(options, bundle.manifest)
+    _check_options_match(options, bundle.manifest)
     return bundle
 
 
-def _cached(options: ExportOptions, folder: Path, asked: ExportOptions) -> Bundle:
-    """The bundle in a folder of the cache, which is made from `options` if need be. `asked` is what the user typed."""
+def _open_or_export(options: ExportOptions, folder: Path, requested: ExportOptions) -> Bundle:
+    """Open a cached bundle, after making it from `options` if need be. `requested` is what the user typed."""
     if not is_bundle(folder):
-        _check_can_export(options, folder.parent, asked)
+        _check_can_export(options, folder.parent, requested)
         _run_exporter(ExportJob(options=options, output=folder, replace=False))
     bundle = Bundle.open(folder)
     if folder.is_symlink():
@@ -76,9 +76,9 @@ def _cached(options: ExportOptions, folder: Path, asked: ExportOptions) -> Bundl
     return replace(bundle, mapped=True, checksum_of=ChecksumIndex(folder.parent).checksum)
 
 
-def _check_can_export(options: ExportOptions, cache_dir: Path, asked: ExportOptions) -> None:
+def _check_can_export(options: ExportOptions, cache_dir: Path, requested: ExportOptions) -> None:
     need = "is in an older format, and must be migrated" if is_bundle(Path(options.model)) else "must be exported"
-    command = _export_command(asked, cache_dir)
+    command = _export_command(requested, cache_dir)
     if not _has_exporter():
         raise ExportUnavailable(
             f"{options.model} {need}, which needs torch and transformers. Where they are installed, run: {command}"
@@ -127,21 +127,21 @@ def _run_exporter(job: ExportJob) -> None:
         raise SetupError(f"The export of {job.options.model} stopped, for the reason printed above.")
 
 
-def _check_agreement(options: ExportOptions, manifest: Manifest) -> None:
-    for option, asked in options.model_dump(exclude={"model"}, exclude_unset=True).items():
+def _check_options_match(options: ExportOptions, manifest: Manifest) -> None:
+    for option, requested in options.model_dump(exclude={"model"}, exclude_unset=True).items():
         exported = getattr(manifest, option)
-        if asked == exported:
+        if requested == exported:
             continue
-        if option == "revision" and asked == manifest.requested_revision:
+        if option == "revision" and requested == manifest.requested_revision:
             continue
-        if option == "adapter" and asked and public_name(asked) == exported:
+        if option == "adapter" and requested and public_name(requested) == exported:
             continue
         if exported is None or exported is False:
             how = f"without {_as_flag(option, True)}"
         else:
             how = f"with {_as_flag(option, exported)}"
         raise SetupError(
-            f"{_as_flag(option, asked)} contradicts the bundle in {options.model}, which was exported {how}. "
+            f"{_as_flag(option, requested)} contradicts the bundle in {options.model}, which was exported {how}. "
             "Leave the option out, or export the checkpoint again."
         )
 

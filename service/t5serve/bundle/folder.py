@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, ValidationError
 
 from t5serve.bundle.manifest import FORMAT_VERSION, Manifest
-from t5serve.bundle.memory import check_room
+from t5serve.bundle.memory import check_weights_fit
 from t5serve.errors import SetupError
 
 
@@ -87,7 +87,7 @@ class Bundle:
         size = path.stat().st_size
         if size == 0:
             raise _damaged(self.folder, f"{name} is empty")
-        check_room(path, size, mapped=self.mapped)
+        check_weights_fit(path, size, mapped=self.mapped)
         with path.open("rb") as file:
             if self.mapped:
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -17,7 +17,7 @@ from t5serve.bundle.options import ExportOptions
 
 # Raise this when the exporter reads some checkpoint differently, so that cached bundles are made again.
 EXPORTER_REVISION = 4
-# This one began to apply the config.json beside a single file. It reads all other checkpoints as before.
+# The first revision that applies the config.json beside a single file. It reads other checkpoints as revision 4 does.
 SINGLE_FILE_REVISION = 5
 
 CHECKPOINT_SUFFIXES = {".json", ".safetensors", ".bin", ".model", ".spm", ".txt"}
@@ -38,7 +38,7 @@ def cache_key(options: ExportOptions, checksum: Callable[[Path], str] = checksum
 
 
 def _revision_for(options: ExportOptions) -> int:
-    """The latest correction of the exporter that may bear on this checkpoint."""
+    """The exporter's latest revision that changed how this checkpoint is read."""
     model = Path(options.model)
     if model.is_file():
         may_have_config = model.with_name("config.json").exists()
@@ -47,8 +47,8 @@ def _revision_for(options: ExportOptions) -> int:
     return max(EXPORTER_REVISION, SINGLE_FILE_REVISION if may_have_config else 0)
 
 
-def earlier_bundle(folder: Path) -> Path | None:
-    """The bundle with the same stem that the latest exporter wrote, in the latest format."""
+def newest_cached_bundle(folder: Path) -> Path | None:
+    """Among the cached bundles with the same stem, the one with the highest revision, and then the highest format."""
     stem, _, latest_revision = folder.name.split(".")
     names = [stem]  # the first release's
     for revision in range(int(latest_revision) + 1):

@@ -12,7 +12,7 @@ from t5serve.errors import SetupError
 CGROUP_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}  # v2, v1
 
 
-def check_room(weights: Path, size: int, *, mapped: bool) -> None:
+def check_weights_fit(weights: Path, size: int, *, mapped: bool) -> None:
     """Refuse a file of weights that would not fit beside what the process already holds."""
     usage = psutil.Process().memory_info()
     limits_and_usage = [(_ulimit(resource.RLIMIT_AS), usage.vms)]
