@@ -114,7 +114,7 @@ def _find_sentencepiece(type: str, name: str) -> Path:
 
 def _list_files(*suffixes: str) -> list[str]:
     """List files in models/text_encoders. ComfyUI's own list leaves out GGUFs and SentencePiece models."""
-    names = set()
+    names: set[str] = set()
     for folder in folder_paths.get_folder_paths("text_encoders"):
         files, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
         names.update(name for name in files if name.endswith(suffixes))

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import comfy.utils
 from comfy.model_management import throw_exception_if_processing_interrupted
-from comfy_execution.utils import get_executing_context
-from server import PromptServer
+from comfy_execution.utils import get_executing_context  # type: ignore[import-not-found]
+from server import PromptServer  # type: ignore[import-not-found]
 
 Result = TypeVar("Result")
 
