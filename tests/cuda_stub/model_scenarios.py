@@ -26,7 +26,7 @@ from t5serve.engine.tasks.pads import apply_mask
 from t5serve.errors import SetupError
 from t5serve.runtime.cuda import PROVIDER, Cuda, find_gpu
 from t5serve.runtime.decoder import DecoderInput
-from t5serve.runtime.edits import Edit
+from t5serve.runtime.edits import SiteEdit
 from t5serve.runtime.encoder import EncoderInput
 from t5serve.runtime.graph import Graph
 from t5serve.runtime.options import DeviceOptions
@@ -57,7 +57,7 @@ def steered(arch, length: int) -> EncoderInput:
     edits = []
     for site in tap_names(("hidden_states", "head_outputs", "ffn_activations"), arch.num_layers):
         width = tap_width(site, arch)
-        edits.append(Edit(site, width, slice(0, width), None, np.ones((1, width), np.float32), adds=True))
+        edits.append(SiteEdit(site, width, slice(0, width), None, np.ones((1, width), np.float32), adds=True))
     return replace(pooled(length), edits=edits)
 
 
@@ -172,7 +172,7 @@ def _masked_texts(folder: Path, length: int) -> list[EncoderInput]:
     texts = []
     for mask in (positions < 27, positions >= length - 27, positions % 3 > 0):
         text = EncoderInput(np.where(mask, 5, 0))
-        texts.append(apply_mask(text, mask, bundle.manifest.architecture, bias, reads_pads=True))
+        texts.append(apply_mask(text, mask, bundle.manifest.architecture, bias, len(texts), reads_pads=True))
     assert [len(text.ids) < length for text in texts] == [True, True, False]
     return texts
 

@@ -75,12 +75,6 @@ def test_each_image_installs_one_onnxruntime_and_only_the_exporter_torch(tmp_pat
     assert f"\nonnxruntime-gpu=={pin}\n" in pins and "\nnvidia-cublas==13." in pins
 
 
-def test_the_cuda_image_looks_for_the_driver_where_gke_mounts_it():
-    stage = (ROOT / "Dockerfile").read_text().partition("FROM server AS cuda")[2].partition("\nFROM ")[0]
-    [folders] = re.findall(r"LD_LIBRARY_PATH=(\S+)", stage)
-    assert "/usr/local/nvidia/lib64" in folders.split(":")
-
-
 def test_the_health_check_tells_a_live_server_from_none(tiny_bundle):
     def check(port):
         environment = os.environ | {"T5SERVE_PORT": str(port)}

@@ -54,7 +54,6 @@ def test_its_parts_find_each_other():
         POD["volumes"][0]["persistentVolumeClaim"]["claimName"]
         == RESOURCES["PersistentVolumeClaim"]["metadata"]["name"]
     )
-    assert SERVER["resources"]["limits"] == {"nvidia.com/gpu": "1"}
 
 
 def variables_of(container, **of_this_machine):

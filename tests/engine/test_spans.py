@@ -31,7 +31,7 @@ def test_a_span_over_the_whole_text_leaves_out_the_end_token_and_the_pads(t5_sma
         ({"text": TEXT, "spans": [[3, 3]]}, "start < end"),
         ({"text": TEXT, "spans": [[-1, 3]]}, "0 <= start"),
         ({"text": TEXT, "spans": [[0, 30]]}, "<= 29"),
-        ({"text": TEXT, "spans": [[0, 20]], "truncate": True, "max_length": 5}, "cut off"),
+        ({"text": TEXT, "spans": [[0, 20]], "truncate": True, "max_length": 5}, "was truncated"),
         ({"text": TEXT, "spans": [0, 5]}, "spans[0]"),
         ({"text": TEXT, "spans": [[[0, 5]]]}, "shaped like text"),
         ({"text": [TEXT], "spans": [[0, 5]]}, "shaped like text"),

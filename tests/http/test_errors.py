@@ -137,7 +137,7 @@ def strict(tiny_bundle):
     ("route", "fields", "code", "cause"),
     [
         ("/encode", {"text": ["a", prose(45)]}, "input_too_long", "Input 1 has"),
-        ("/encode", {"input_ids": [1] * 41, "truncate": True}, "input_too_long", "never cut"),
+        ("/encode", {"input_ids": [1] * 41, "truncate": True}, "input_too_long", "never truncated"),
         ("/encode", {"text": "é" * 251, "truncate": True}, "input_too_long", "502 bytes"),
         ("/tokenize", {"text": "é" * 251}, "input_too_long", "502 bytes"),
         ("/tokenize", {"text": ["a " * 25] * 3}, "response_too_large", "fewer or shorter"),

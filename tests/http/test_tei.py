@@ -137,7 +137,7 @@ def test_the_key_is_needed(server, route):
         ({"inputs": [5], "prompt_name": "query"}, "prompt_name", None, "take no prompt"),
         ({"prompt_name": "query"}, "prompt_name", None, "It has: none."),
         ({"dimensions": 33}, "dimensions", None, "have 32"),
-        ({"truncation_direction": "Left"}, "truncation_direction", None, "cut on the right"),
+        ({"truncation_direction": "Left"}, "truncation_direction", None, "truncated on the right"),
         ({"encoding_format": "base64"}, "encoding_format", None, "'float'"),
     ],
 )

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from t5serve.runtime.layout import PADDED_LAYOUT, Attending, AttentionBias, Tiling, attention_inputs
+from t5serve.runtime.layout import PADDED_LAYOUT, AttentionBias, SequenceLayout, Tiling, attention_inputs
 from t5serve_export.graph.functions import RelativeAttention
 from t5serve_export.model.buckets import bucket_lookup
 from t5serve_export.model.packed import AttentionInputs, attend_packed
@@ -28,7 +28,7 @@ def make_batch(sizes, num_heads=2, d_kv=8, bias_kind="bidirectional", seed=0, ti
     for num_queries, num_keys in sizes:
         first_position = max(0, num_keys - num_queries) if bias_kind == "causal" else 0
         head_mask = random.choice([0, 1, 1, 0.5], (NUM_LAYERS, num_heads))
-        text = Attending(num_queries, free_rows[:num_keys], first_position, None if is_plain else head_mask)
+        text = SequenceLayout(num_queries, free_rows[:num_keys], first_position, None if is_plain else head_mask)
         if bias_kind == "gaps" and len(texts) != 1:  # as a mask leaves them, in all texts but one
             text = text._replace(key_positions=random.choice([1, 1, 1, 1, 2, 7, 100], num_keys).cumsum())
         texts.append(text)

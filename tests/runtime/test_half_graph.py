@@ -12,7 +12,7 @@ from transformers import T5ForConditionalGeneration
 from t5serve.bundle.folder import DECODER, ENCODER, Bundle
 from t5serve.runtime.cuda import TILING
 from t5serve.runtime.decoder import DecoderGraph, DecoderInput
-from t5serve.runtime.edits import Edit
+from t5serve.runtime.edits import SiteEdit
 from t5serve.runtime.encoder import EncoderGraph, EncoderInput
 from t5serve.runtime.packing import cache_input, cache_output
 from t5serve.runtime.session import read_bias
@@ -203,9 +203,9 @@ def test_sites_are_read_and_edited_at_their_true_scale(bundle_of, tiny_checkpoin
     ids = np.arange(3, 23)
     values = np.random.default_rng(0).normal(size=(1, 48)).astype(np.float32)
     edits = [
-        Edit("ffn_activations.0", 48, slice(0, 48), None, values, adds=True),
-        Edit("hidden_states.1", 32, slice(0, 32), np.array([4]), values[:, :32], adds=False),
-        Edit("head_outputs.1", 24, slice(8, 16), None, values[:, :8], adds=False),
+        SiteEdit("ffn_activations.0", 48, slice(0, 48), None, values, adds=True),
+        SiteEdit("hidden_states.1", 32, slice(0, 32), np.array([4]), values[:, :32], adds=False),
+        SiteEdit("head_outputs.1", 24, slice(8, 16), None, values[:, :8], adds=False),
     ]
     stated = [
         {"site": "ffn", "layer": 0, "add": values[0]},

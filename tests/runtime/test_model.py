@@ -11,7 +11,7 @@ from t5serve.bundle.folder import DECODER, ENCODER, Bundle
 from t5serve.bundle.options import ExportOptions
 from t5serve.runtime.cpu import Cpu, native_tuning
 from t5serve.runtime.decoder import DecoderGraph, DecoderInput
-from t5serve.runtime.edits import Edit
+from t5serve.runtime.edits import SiteEdit
 from t5serve.runtime.encoder import EncoderGraph, EncoderInput
 from t5serve.runtime.graph import Graph
 from t5serve.runtime.layout import Tiling
@@ -83,9 +83,9 @@ def test_the_encoders_sites(open_stack, tiny_checkpoint, way, tiling):
     ids = random_ids(9)
     values = np.random.default_rng(0).normal(size=(2, 48)).astype(np.float32)
     edits = [
-        Edit("head_outputs.0", 24, slice(8, 16), None, values[:1, :8], adds=True),
-        Edit("hidden_states.1", 32, slice(0, 32), np.array([4, -1]), values[:, :32], adds=False),
-        Edit("ffn_activations.1", 48, slice(0, 48), np.array([0]), values[:1], adds=True),
+        SiteEdit("head_outputs.0", 24, slice(8, 16), None, values[:1, :8], adds=True),
+        SiteEdit("hidden_states.1", 32, slice(0, 32), np.array([4, -1]), values[:, :32], adds=False),
+        SiteEdit("ffn_activations.1", 48, slice(0, 48), np.array([0]), values[:1], adds=True),
     ]
     stated = [
         {"site": "head", "layer": 0, "head": 1, "add": values[0, :8]},

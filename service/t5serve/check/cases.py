@@ -9,7 +9,7 @@ from t5serve.bundle.folder import Bundle
 from t5serve.engine.text.tokenizer import Tokenizer
 from t5serve.runtime.arrays import Floats, Integers
 from t5serve.runtime.decoder import DecoderInput
-from t5serve.runtime.edits import Edit
+from t5serve.runtime.edits import SiteEdit
 from t5serve.runtime.encoder import ENCODER_TAPS, EncoderInput
 from t5serve.runtime.packing import tap_width
 from t5serve.runtime.session import Session
@@ -18,7 +18,7 @@ TEXT = (
     "The lighthouse was built in 1874, after three ships had run aground on the reef in a single winter. Its keeper "
     "rowed to the village once a week for bread, lamp oil and letters. Today the lamp is electric."
 )
-# On both sides of the multiples that kernels align to. The last is long enough to be cut into tiles.
+# On both sides of the multiples that kernels align to. The last is long enough to be split into tiles.
 LENGTHS = (2, 7, 8, 9, 31, 33, 130, 1030)
 DOCUMENT_LENGTHS = (12, 50, 23)
 QUERY_LENGTH = 5
@@ -47,7 +47,7 @@ class Cases:
             self.by_name["reranking"] = self._cross_encoder
 
     def text(self, length: int) -> EncoderInput:
-        """The sample, repeated or cut, with its own last token."""
+        """The sample, repeated or truncated, with its own last token."""
         length = min(length, self._arch.max_length or length)
         ids = np.append(np.resize(self._ids[:-1], length - 1), self._ids[-1])
         return EncoderInput(ids, mean_rows=slice(0, length))
@@ -88,8 +88,8 @@ class Cases:
             site = f"{kind}.{self._arch.num_layers - 1}"
             width = tap_width(site, self._arch)
             first, second = generator.standard_normal((2, 1, width), np.float32)
-            edits.append(Edit(site, width, slice(0, width), np.array([2]), first, adds=False))
-            edits.append(Edit(site, width, slice(0, width), None, second, adds=True))
+            edits.append(SiteEdit(site, width, slice(0, width), np.array([2]), first, adds=False))
+            edits.append(SiteEdit(site, width, slice(0, width), None, second, adds=True))
         taps = {"encoding", *(edit.site for edit in edits)}
         return _encode(session, [self.text(11), replace(self.text(26), taps=taps, edits=edits)])
 

@@ -69,9 +69,12 @@ class Engine:
     def alive(self) -> bool:
         return self._queue.alive
 
+    def check_room(self, tokenize_cost: int) -> None:
+        """Refuse a request that the queue has no room for, before the work of planning it. `submit` checks again."""
+        self._queue.check_room(tokenize_cost // MOST_CHARACTERS_PER_TOKEN)
+
     def plan(self, request: Request, reserve: Reserve | None = None) -> tuple[Sequence[Task[Any]], MemoryEstimate]:
-        """Tokenize and check a request, on the caller's thread. A full queue refuses it before that work."""
-        self._queue.check_room(request.tokenize_cost() // MOST_CHARACTERS_PER_TOKEN)
+        """Tokenize and check a request, on the caller's thread."""
         tasks: Sequence[Task[Any]]
         match request:
             case EncodeRequest(window=None):

@@ -44,7 +44,7 @@ Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_float_as_int)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_float_as_int)]
 # Any constraint makes pydantic read the string, and so refuse half of a surrogate pair.
-Text = Annotated[str, Field(min_length=0)]
+String = Annotated[str, Field(min_length=0)]
 # fail_fast: a million bad items make one error, not a million.
 Many = Annotated[list[T], Field(fail_fast=True)]
 NonEmpty = Annotated[list[T], Field(min_length=1, fail_fast=True)]

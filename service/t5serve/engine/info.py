@@ -77,6 +77,7 @@ def describe(model: LoadedBundle, *, can_rerank: bool) -> Info:
     manifest = model.manifest
     limits = model.limits
     arch = model.arch
+    pooler = model.poolers["model"]
     decoder = None
     if manifest.decoding is not None:
         decoder = DecoderInfo(**manifest.decoding.architecture.model_dump(include=set(DecoderInfo.model_fields)))
@@ -97,10 +98,10 @@ def describe(model: LoadedBundle, *, can_rerank: bool) -> Info:
         decoder=decoder,
         generation_not_applied=manifest.decoding.not_applied if manifest.decoding else None,
         reranker=manifest.reranker if can_rerank else None,
-        pooling="+".join(model.pooler.sentence.pooling),
-        embedding_size=model.pooler.width("model"),
-        prompts=model.pooler.sentence.prompts,
-        default_prompt=model.pooler.sentence.default_prompt,
+        pooling="+".join(pooler.sentence.pooling),
+        embedding_size=pooler.width,
+        prompts=pooler.sentence.prompts,
+        default_prompt=pooler.sentence.default_prompt,
         default_max_length=model.reader.default_max_length,
         max_pair_length=model.reader.max_pair_length if can_rerank else None,
         truncation_side=manifest.tokenization.truncation_side,

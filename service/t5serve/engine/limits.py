@@ -50,7 +50,7 @@ class Limits(TextLimits):
         for index, text in enumerate(texts):
             size = prefix_size + len(text.encode())
             if size > self.max_text_bytes:
-                cause = f"has {size} bytes, and the limit is {self.max_text_bytes}, even if it is cut."
+                cause = f"has {size} bytes, and the limit is {self.max_text_bytes}, even if it is truncated."
                 remedies = ("split the text", raise_limit("max_text_bytes"))
                 raise RequestError("input_too_long", cause, *remedies, param=param, index=index)
         repeated_size = prefix_size * len(texts)

@@ -5,7 +5,7 @@ from t5serve.engine.cost import WorkModel
 from t5serve.engine.limits import Limits
 from t5serve.engine.mono_t5 import MonoT5
 from t5serve.engine.outputs.bias import load_bias_tables
-from t5serve.engine.outputs.pooling import Pooler
+from t5serve.engine.outputs.pooling import load_poolers
 from t5serve.engine.text.reader import InputReader
 from t5serve.engine.text.tokenizer import Tokenizer
 from t5serve.errors import RequestError
@@ -23,7 +23,7 @@ class LoadedBundle:
         self.tokenizer = Tokenizer(bundle)
         self.target_tokenizer = Tokenizer(bundle, target=True) if bundle.manifest.decoding else None
         self.reader = InputReader(self.tokenizer, bundle.manifest, limits)
-        self.pooler = Pooler(bundle)
+        self.poolers = load_poolers(bundle)
         self.bias_tables = load_bias_tables(bundle)
         self.work = WorkModel(self.arch)
 

@@ -1,5 +1,6 @@
 """What can be asked of the engine. These models check what needs no model to check, and document the API."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -29,7 +30,7 @@ from t5serve.engine.fields import (
     Pooling,
     Positions,
     Site,
-    Text,
+    String,
     TopCount,
     examples,
 )
@@ -51,7 +52,7 @@ class TokenizeRequest(Body):
 
     entry_depths: ClassVar = {"text": 0}
 
-    text: Text | NonEmpty[Text] = Field(description=TEXT)
+    text: String | NonEmpty[String] = Field(description=TEXT)
 
     def tokenize_cost(self) -> int:
         return _cost_of_inputs(self.text)
@@ -131,7 +132,7 @@ class SharedOptions(Body):
 
 
 class _TextOrIds(Body):
-    text: Text | NonEmpty[Text] | None = Field(None, description=TEXT)
+    text: String | NonEmpty[String] | None = Field(None, description=TEXT)
     input_ids: Ids | None = Field(
         None, description="Token ids, or a list of such lists. Used as given: no `</s>` is added, nothing is truncated."
     )
@@ -173,8 +174,8 @@ class EncodeRequest(SharedOptions, _TextOrIds):
         "Returns `window_embeddings`, and their mean as `embedding`; `pooling` defaults to `model`.",
     )
     overlap: CountOrZero | None = Field(None, description=OVERLAP)
-    prompt: Text | None = Field(None, description=PROMPT)
-    prompt_name: Text | None = Field(None, description=PROMPT_NAME)
+    prompt: String | None = Field(None, description=PROMPT)
+    prompt_name: String | None = Field(None, description=PROMPT_NAME)
     pad_to: Count | None = Field(None, description="Pad every text to this many tokens. Needs `padding`.")
     padding: Literal["masked", "attended", "zeroed"] | None = Field(
         None,
@@ -217,7 +218,7 @@ class DecodeRequest(SharedOptions, _TextOrIds):
         {"text": "translate English to German: Thank you.", "target": "Danke.", "output_attentions": True},
     )
 
-    target: Text | NonEmpty[Text] | None = Field(
+    target: String | NonEmpty[String] | None = Field(
         None, description="One for each text, or several for one text. It is never truncated."
     )
     target_ids: Ids | None = Field(None, description="In place of `target`. Used as given: no end token is added.")
@@ -243,8 +244,8 @@ class DecodeRequest(SharedOptions, _TextOrIds):
 class RerankRequest(Body):
     entry_depths: ClassVar = {"texts": 0}
 
-    query: Text
-    texts: NonEmpty[Text]
+    query: String
+    texts: NonEmpty[String]
     truncate: bool | None = None
     max_document_tokens: Count | None = None  # a longer document is truncated, whatever `truncate` says
     window: Count | None = None  # of the document's tokens
@@ -290,3 +291,11 @@ def select(indices: list[int] | None, count: int, param: str) -> list[int]:
             cause = f"{param} has the index {brief(index)}, but this model has {count}."
             raise RequestError("invalid_value", cause, f"use {-count} to {count - 1}", param=param)
     return [index % count for index in indices]
+
+
+def check_positions(positions: Sequence[int], length: int, param: str, index: int) -> None:
+    """Check token indices against the length of the input with this index."""
+    for position in (min(positions), max(positions)):
+        if not -length <= position < length:
+            cause = f"has {length} tokens, and {param} has {brief(position)}."
+            raise RequestError("invalid_value", cause, f"use {-length} to {length - 1}", param=param, index=index)

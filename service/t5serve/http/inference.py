@@ -24,8 +24,9 @@ class Inference:
 async def infer(
     engine: Engine, context: RequestContext, request: Request, response_format: ResponseFormat = "json"
 ) -> Inference:
+    cost = request.tokenize_cost()
     tasks, serialize_cost = await context.offload(
-        request.tokenize_cost(), _plan_and_admit, engine, context, request, response_format
+        cost, _plan_and_admit, engine, context, request, cost, response_format
     )
 
     job = engine.submit(tasks)
@@ -41,9 +42,10 @@ async def infer(
 
 
 def _plan_and_admit(
-    engine: Engine, context: RequestContext, request: Request, response_format: ResponseFormat
+    engine: Engine, context: RequestContext, request: Request, tokenize_cost: int, response_format: ResponseFormat
 ) -> tuple[Sequence[Task[Any]], int]:
     """Tokenize and check a request, and reserve its memory. Returns its tasks, and the cost of writing its reply."""
+    engine.check_room(tokenize_cost)
     tasks, estimate = engine.plan(request, context.memory.reserve)
     context.num_unknown = sum(task.num_unknown for task in tasks)
     if context.num_unknown:

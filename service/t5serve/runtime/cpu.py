@@ -23,7 +23,7 @@ STOCK_TILING = Tiling(max_untiled=512, tile_size=128, key_multiple=1)
 
 class Cpu(Device):
     provider = "CPUExecutionProvider"
-    place = ("cpu", 0)
+    memory_device = ("cpu", 0)
     arena = "cpu:0"
 
     def __init__(self, options: DeviceOptions) -> None:

@@ -57,7 +57,7 @@ class Cuda(Device):
     def __init__(self, manifest: Manifest, options: DeviceOptions) -> None:
         self._gpu = find_gpu(options.device, manifest.precision)
         self._has_bf16 = self._gpu.capability >= (8, 0)
-        self.place = ("cuda", self._gpu.index)
+        self.memory_device = ("cuda", self._gpu.index)
         self.arena = f"gpu:{self._gpu.index}"
         self.threads = options.threads or joblib.cpu_count()
         # Binding an input uploads it on a stream from the session's pool, and does not wait. With one run at a time the

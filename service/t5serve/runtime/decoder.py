@@ -9,7 +9,7 @@ from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Activations, Arrays, Floats, Integers
 from t5serve.runtime.graph import Graph
 from t5serve.runtime.kv_cache import CachePool, KVCache, Slab
-from t5serve.runtime.layout import Attending, AttentionBias, Tiling, attention_inputs
+from t5serve.runtime.layout import AttentionBias, SequenceLayout, Tiling, attention_inputs
 from t5serve.runtime.packing import TapSelection, row_ranges
 
 DECODER_TAPS = ("queries", "keys", "cross_queries", "cross_keys")
@@ -122,8 +122,8 @@ class DecoderGraph:
             cache = sequence.cache
             num_new = len(sequence.ids)
             target_rows = cache.target[: sequence.position + num_new]
-            on_target.append(Attending(num_new, target_rows, sequence.position, sequence.head_mask))
-            on_source.append(Attending(num_new, cache.source, head_mask=sequence.cross_head_mask))
+            on_target.append(SequenceLayout(num_new, target_rows, sequence.position, sequence.head_mask))
+            on_source.append(SequenceLayout(num_new, cache.source, head_mask=sequence.cross_head_mask))
         inputs = attention_inputs(on_target, self._causal_bias, self._tiling)
         for name, array in attention_inputs(on_source, self._no_bias, self._tiling).items():
             inputs[f"cross_{name}"] = array

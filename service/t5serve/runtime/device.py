@@ -28,7 +28,7 @@ class Tuning:
 
 class Device(ABC):
     provider: str  # onnxruntime's name for it
-    place: tuple[str, int]  # onnxruntime's name for its memory
+    memory_device: tuple[str, int]  # onnxruntime's name for its memory
     arena: str
     threads: int
     tuning: Tuning

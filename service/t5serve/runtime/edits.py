@@ -12,7 +12,7 @@ from t5serve.runtime.packing import edit_input
 
 
 @dataclass(frozen=True)
-class Edit:
+class SiteEdit:
     """A write to one site of one text."""
 
     site: str  # a tap, such as `head_outputs.3`
@@ -36,7 +36,7 @@ class AffineEdit(NamedTuple):
     shifts: Floats
 
 
-def combine(edits: Sequence[Edit], length: int) -> AffineEdit:
+def combine(edits: Sequence[SiteEdit], length: int) -> AffineEdit:
     """Combine one site's edits, in order, into a scale and a shift for each value."""
     is_edited = np.zeros(length, bool)
     for edit in edits:
@@ -96,9 +96,9 @@ class BatchWrites:
         self._d_model = d_model
         self._by_site: dict[str, SiteWrites] = {}
 
-    def add(self, rows: Integers, edits: Sequence[Edit], copies: dict[str, Integers]) -> None:
+    def add(self, rows: Integers, edits: Sequence[SiteEdit], copies: dict[str, Integers]) -> None:
         """Add one text. `copies` has the site at which it joins the batch, if any, with the rows to copy there."""
-        edits_by_site: dict[str, list[Edit]] = defaultdict(list)
+        edits_by_site: dict[str, list[SiteEdit]] = defaultdict(list)
         for edit in edits:
             edits_by_site[edit.site].append(edit)
         for site in edits_by_site.keys() | copies.keys():

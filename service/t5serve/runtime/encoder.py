@@ -8,9 +8,9 @@ import numpy as np
 
 from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Activations, Arrays, Floats, Integers, Rows
-from t5serve.runtime.edits import BatchWrites, Edit
+from t5serve.runtime.edits import BatchWrites, SiteEdit
 from t5serve.runtime.graph import Graph
-from t5serve.runtime.layout import Attending, AttentionBias, Tiling, attention_inputs, pad_rows
+from t5serve.runtime.layout import AttentionBias, SequenceLayout, Tiling, attention_inputs, pad_rows
 from t5serve.runtime.packing import TapSelection, absolute_positions, count_leading_equals, live_rows_input, row_ranges
 
 ENCODER_TAPS = ("queries", "keys", "values", "hidden_states", "head_outputs", "ffn_activations")
@@ -27,7 +27,7 @@ class EncoderInput:
     head_mask: Floats | None = None  # [layers, heads]
     bias_scale: Floats | None = None  # [layers, heads]; the same for all texts of a batch
     bias_override: Floats | None = None  # [layers or 1, heads, relative positions]; likewise
-    edits: Sequence[Edit] = ()
+    edits: Sequence[SiteEdit] = ()
     key_positions: Integers | None = None  # the tokens that can be attended to, in order; None is all
     tap_rows: Integers | None = None  # the token that each row of a tap is taken from; None is each in turn
     pad_basis: bool = True  # the export's check turns this off, to compare
@@ -58,7 +58,7 @@ class EncoderGraph:
 
         # Pack the texts end to end, and note which rows each one attends to, and which it returns.
         packed = []
-        attending = []
+        layouts = []
         selection = TapSelection(len(texts))
         averaged: dict[int, Integers] = {}
         pad_ranges = []
@@ -69,7 +69,8 @@ class EncoderGraph:
             rows = np.arange(num_rows, num_rows + len(text.ids))
             num_rows += len(rows)
             key_rows = rows if text.key_positions is None else rows[text.key_positions]
-            attending.append(Attending(len(rows), key_rows, head_mask=text.head_mask, key_positions=text.key_positions))
+            layout = SequenceLayout(len(rows), key_rows, head_mask=text.head_mask, key_positions=text.key_positions)
+            layouts.append(layout)
             selection.add(index, text.taps, rows if text.tap_rows is None else rows[text.tap_rows])
             if text.pad_basis and len(rows) > MIN_BASIS_PADS and text.ids[-1] == text.ids[-MIN_BASIS_PADS]:
                 first_pad = rows[0] + len(rows) - count_leading_equals(text.ids[::-1])
@@ -82,7 +83,7 @@ class EncoderGraph:
             bias = AttentionBias.from_override(texts[0].bias_override, self._arch)
         if texts[0].bias_scale is not None:
             bias = bias.scaled(texts[0].bias_scale)
-        inputs |= attention_inputs(attending, bias, self._tiling)
+        inputs |= attention_inputs(layouts, bias, self._tiling)
         inputs |= self._token_inputs(packed)
         inputs |= selection.inputs()
         output_names = list(selection.rows)

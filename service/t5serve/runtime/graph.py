@@ -34,7 +34,7 @@ class Graph:
         """Allocate one of the KV cache's tensors on the device, with nothing written to it."""
         element_type = ONNX_TYPES[self._arithmetic]
         try:
-            return OrtValue.ortvalue_from_shape_and_type([num_rows, width], element_type, *self._device.place)
+            return OrtValue.ortvalue_from_shape_and_type([num_rows, width], element_type, *self._device.memory_device)
         except RuntimeError as error:  # onnxruntime has no class for it
             raise MemoryError(f"There is no memory for a KV cache of {num_rows} tokens.") from error
 

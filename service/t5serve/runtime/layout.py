@@ -58,8 +58,8 @@ class AttentionBias:
         return AttentionBias(tables, np.where(is_later, hidden_bucket, self.lookup))
 
 
-class Attending(NamedTuple):
-    """One text's part in an attention. Its queries are the next rows of the batch."""
+class SequenceLayout(NamedTuple):
+    """Where one sequence's queries and keys lie. Its queries are the next rows of the batch."""
 
     num_queries: int
     key_rows: Integers
@@ -68,7 +68,7 @@ class Attending(NamedTuple):
     key_positions: Integers | None = None  # where each key stands, in ascending order; None is 0, 1, 2 and so on
 
 
-def attention_inputs(texts: Sequence[Attending], bias: AttentionBias, tiling: Tiling | None) -> Arrays:
+def attention_inputs(texts: Sequence[SequenceLayout], bias: AttentionBias, tiling: Tiling | None) -> Arrays:
     """The graph's inputs, by name: `AttentionInputs` in the exporter's model/packed.py gives their shapes.
 
     Without a tiling they are for the native kernel.
@@ -132,7 +132,9 @@ def tile_queries(lengths: Sequence[int], tile_size: int) -> tuple[Integers, Inte
     return np.ascontiguousarray(query_rows), slots[positions < sizes]
 
 
-def _padded_layout(texts: Sequence[Attending], key_positions: Integers, bias: AttentionBias, tiling: Tiling) -> Arrays:
+def _padded_layout(
+    texts: Sequence[SequenceLayout], key_positions: Integers, bias: AttentionBias, tiling: Tiling
+) -> Arrays:
     lengths = [text.num_queries for text in texts]
     tile_size = max(lengths) if max(lengths) <= tiling.max_untiled else tiling.tile_size
     query_rows, token_slots = tile_queries(lengths, tile_size)

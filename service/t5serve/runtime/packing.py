@@ -17,8 +17,10 @@ def tap_names(kinds: Sequence[str], num_layers: int) -> list[str]:
 
 
 def tap_width(tap: str, arch: Architecture) -> int:
-    widths = {"encoding": arch.d_model, "hidden_states": arch.d_model, "ffn_activations": arch.d_ff}
-    return widths.get(tap.partition(".")[0], arch.attention_width)
+    kind = tap.partition(".")[0]
+    if kind in ("encoding", "hidden_states"):
+        return arch.d_model
+    return arch.d_ff if kind == "ffn_activations" else arch.attention_width
 
 
 def tap_input(tap: str) -> str:

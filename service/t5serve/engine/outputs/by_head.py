@@ -6,11 +6,8 @@ from t5serve.engine.outputs.attention import TappedAttention
 from t5serve.engine.outputs.plan import EncodePlan, InputText, OutputSpec, real_rows
 from t5serve.engine.outputs.statistics import write_head_statistics
 from t5serve.engine.outputs.tensors import Tensors
-from t5serve.errors import RequestError
+from t5serve.engine.requests import check_positions
 from t5serve.runtime.arrays import Activations, Integers
-from t5serve_client.errors import brief
-
-QKV = ("queries", "keys", "values")
 
 
 def attentions(plan: EncodePlan, text: InputText) -> OutputSpec:
@@ -42,24 +39,22 @@ def position_bias(plan: EncodePlan, text: InputText) -> OutputSpec:
 
 
 def queries_keys_and_values(plan: EncodePlan, text: InputText) -> OutputSpec:
-    selection = plan.selection
-
-    def make(activations: Activations, tensors: Tensors) -> None:
-        for kind in QKV:
-            selection.write_by_head(tensors, kind, activations)
-
-    shape = (*selection.shape, len(text.tokens.ids), plan.model.arch.d_kv)
-    return OutputSpec(shapes=dict.fromkeys(QKV, shape), make=make, taps=selection.taps(QKV), reads_pads=True)
+    return _split_by_head(plan, text, ["queries", "keys", "values"])
 
 
 def head_outputs(plan: EncodePlan, text: InputText) -> OutputSpec:
+    return _split_by_head(plan, text, ["head_outputs"])
+
+
+def _split_by_head(plan: EncodePlan, text: InputText, kinds: list[str]) -> OutputSpec:
     selection = plan.selection
 
     def make(activations: Activations, tensors: Tensors) -> None:
-        selection.write_by_head(tensors, "head_outputs", activations)
+        for kind in kinds:
+            selection.write_by_head(tensors, kind, activations)
 
     shape = (*selection.shape, len(text.tokens.ids), plan.model.arch.d_kv)
-    return OutputSpec(shapes={"head_outputs": shape}, make=make, taps=selection.taps(["head_outputs"]), reads_pads=True)
+    return OutputSpec(shapes=dict.fromkeys(kinds, shape), make=make, taps=selection.taps(kinds), reads_pads=True)
 
 
 def head_statistics(plan: EncodePlan, text: InputText) -> OutputSpec:
@@ -89,9 +84,5 @@ def _query_positions(plan: EncodePlan, text: InputText) -> Integers:
     asked = plan.request.query_positions
     if asked is None:
         return np.arange(length)
-    for position in (min(asked), max(asked)):
-        if not -length <= position < length:
-            cause = f"has {length} tokens, and query_positions has {brief(position)}."
-            remedy = f"use {-length} to {length - 1}"
-            raise RequestError("invalid_value", cause, remedy, param="query_positions", index=text.index)
+    check_positions(asked, length, "query_positions", text.index)
     return np.array(asked, np.int64) % length

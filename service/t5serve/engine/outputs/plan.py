@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from t5serve.engine.fields import Pooling
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import HeadSelection
 from t5serve.engine.outputs.bias import BiasTables
@@ -15,7 +14,6 @@ from t5serve.engine.text.spans import spans_by_text
 from t5serve.engine.text.tokenizer import Tokens
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Activations, Floats, Integers, Mask, Rows
-from t5serve_client.errors import Remedy
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class EncodePlan:
         self.request = request
         self.outputs = outputs
         self.prompt = model.reader.prompt(request)
-        self.pooling: Pooling = request.pooling or "model"
+        self.pooler = model.poolers[request.pooling or "model"]
         self.spans = None if request.spans is None else spans_by_text(request)
         self.bias_scale = None if request.bias_scale is None else read_bias_scale(request, model.arch)
         self.bias_override = read_bias_override(request.bias_override, model) if request.bias_override else None
@@ -72,14 +70,9 @@ class EncodePlan:
     @cached_property
     def num_unpooled_tokens(self) -> int:
         """The prompt's tokens, if the checkpoint leaves its prompt out of the pooling."""
-        if self.pooling == "model" and not self.model.pooler.sentence.pool_prompt:
+        if self.prompt and not self.pooler.sentence.pool_prompt:
             return self.model.tokenizer.prompt_length(self.prompt)
         return 0
-
-    @cached_property
-    def longer_limit(self) -> list[Remedy]:
-        limit = self.request.max_length or self.request.pad_to or self.model.reader.default_max_length
-        return self.model.reader.longer_limit(limit, padded=self.request.pad_to == limit)
 
 
 OutputPlanner = Callable[[EncodePlan, InputText], OutputSpec]

@@ -1,13 +1,12 @@
-"""From a text's rows of the encoding to one vector."""
+"""Pooling, which turns a text's rows of the encoding into one vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import safetensors.numpy
 
 from t5serve.bundle.folder import MODULES, Bundle
 from t5serve.bundle.manifest import PoolingMode, SentenceModel
-from t5serve.engine.fields import Pooling
 from t5serve.runtime.arrays import Floats, Integers, Rows
 
 
@@ -39,27 +38,17 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
 
 
 class Pooler:
-    """Pools, and applies the small layers that a checkpoint has after its encoder."""
+    """One way to pool, with the small layers that follow it."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self.sentence = bundle.manifest.sentence or SentenceModel()
-        self._d_model = bundle.manifest.architecture.d_model
-        self._tensors = {}
-        if MODULES in bundle.manifest.checksums:
-            self._tensors = safetensors.numpy.load(bundle.read(MODULES))
-        example = np.ones((1, len(self.sentence.pooling) * self._d_model), np.float32)
-        self._model_width = int(self.apply_modules("model", example).shape[1])
+    def __init__(self, sentence: SentenceModel, d_model: int, tensors: Mapping[str, Floats]) -> None:
+        self.sentence = sentence
+        self._tensors = tensors
+        self.pooled_width = len(sentence.pooling) * d_model  # before the modules
+        self.width = int(self.apply_modules(np.ones((1, self.pooled_width), np.float32)).shape[1])
 
-    def width(self, pooling: Pooling) -> int:
-        return self._model_width if pooling == "model" else self._d_model
-
-    def pooled_width(self, pooling: Pooling) -> int:
-        """The width of a pooled vector before the checkpoint's modules."""
-        return len(self._modes(pooling)) * self._d_model
-
-    def as_mean(self, pooling: Pooling, rows: Integers) -> Integers | None:
+    def as_mean(self, rows: Integers) -> Integers | None:
         """The rows whose mean this pooling is, if it is one. The device can work that out."""
-        match self._modes(pooling):
+        match self.sentence.pooling:
             case ["mean"]:
                 return rows
             case ["first"]:
@@ -68,19 +57,15 @@ class Pooler:
                 return rows[-1:]
         return None
 
-    def pool(self, pooling: Pooling, encoding: Floats, parts: Sequence[Rows]) -> Floats:
+    def pool(self, encoding: Floats, parts: Sequence[Rows]) -> Floats:
         """One vector for each part of the encoding's rows."""
-        modes = self._modes(pooling)
-        vectors = np.empty((len(parts), len(modes), self._d_model), np.float32)
+        vectors = np.empty((len(parts), self.pooled_width), np.float32)
         positions = np.arange(len(encoding))
         for vector, part in zip(vectors, parts, strict=True):
-            for index, mode in enumerate(modes):
-                vector[index] = MODES[mode](encoding[part], positions[part])
-        return vectors.reshape(len(parts), len(modes) * self._d_model)
+            vector[:] = np.concatenate([MODES[mode](encoding[part], positions[part]) for mode in self.sentence.pooling])
+        return vectors
 
-    def apply_modules(self, pooling: Pooling, vectors: Floats) -> Floats:
-        if pooling != "model":
-            return vectors
+    def apply_modules(self, vectors: Floats) -> Floats:
         for index, module in enumerate(self.sentence.modules):
             if module.kind == "dense":
                 vectors = ACTIVATIONS[module.activation](self._linear(str(index), vectors))
@@ -93,8 +78,15 @@ class Pooler:
         pooled = np.tanh(self._linear("classifier.pooler", first_row))
         return self._linear("classifier.output", pooled)
 
-    def _modes(self, pooling: Pooling) -> list[PoolingMode]:
-        return self.sentence.pooling if pooling == "model" else [pooling]
-
     def _linear(self, name: str, vectors: Floats) -> Floats:
         return np.asarray(vectors @ self._tensors[f"{name}.weight"].T + self._tensors[f"{name}.bias"])
+
+
+def load_poolers(bundle: Bundle) -> dict[str, Pooler]:
+    """A pooler for each value of `pooling`. Only `model`, the checkpoint's own, has modules."""
+    manifest = bundle.manifest
+    d_model = manifest.architecture.d_model
+    tensors = safetensors.numpy.load(bundle.read(MODULES)) if MODULES in manifest.checksums else {}
+    poolers: dict[str, Pooler] = {mode: Pooler(SentenceModel(pooling=[mode]), d_model, {}) for mode in MODES}
+    poolers["model"] = Pooler(manifest.sentence or SentenceModel(), d_model, tensors)
+    return poolers

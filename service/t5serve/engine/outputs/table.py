@@ -26,7 +26,13 @@ OUTPUTS: dict[str, OutputPlanner] = {
     "output_head_stats": by_head.head_statistics,
 }
 # Those that `layers` and `heads` select from. `layers` also selects from `output_ffn`.
-BY_HEAD = ("output_attentions", "output_position_bias", "output_qkv", "output_head_outputs", "output_head_stats")
+BY_HEAD = {
+    by_head.attentions,
+    by_head.position_bias,
+    by_head.queries_keys_and_values,
+    by_head.head_outputs,
+    by_head.head_statistics,
+}
 
 
 def choose_outputs(request: EncodeRequest) -> list[OutputPlanner]:
@@ -40,6 +46,7 @@ def choose_outputs(request: EncodeRequest) -> list[OutputPlanner]:
     is_pooled = "spans" in options or "pooling" in options
     if not is_pooled and "keep_encoding" not in options:
         options.insert(0, "keep_encoding")
+    outputs = [OUTPUTS[option] for option in options]
 
     if request.normalize and not is_pooled:
         remedies = (Remedy("add {}", "pooling", "model"), "leave it out")
@@ -48,16 +55,12 @@ def choose_outputs(request: EncodeRequest) -> list[OutputPlanner]:
         cause = "query_positions selects rows of attentions and position_bias."
         remedies = (Remedy("add {}", "output_attentions", True), "leave it out")
         raise RequestError("invalid_value", cause, *remedies, param="query_positions")
-    if (request.layers or request.heads) and not selects_heads(request):
+    if (request.layers or request.heads) and BY_HEAD.isdisjoint(outputs):
         if request.layers and request.output_hidden_states and not request.output_ffn:
             cause = "layers does not select from the hidden states."
             raise RequestError("invalid_value", cause, "give the indices as output_hidden_states", param="layers")
         refuse_idle_selection(request, ["heads"] if request.output_ffn else ["layers", "heads"])
-    return [OUTPUTS[option] for option in options]
-
-
-def selects_heads(request: EncodeRequest) -> bool:
-    return any(getattr(request, option) for option in BY_HEAD)
+    return outputs
 
 
 def _check_pooled_layers(request: EncodeRequest) -> None:

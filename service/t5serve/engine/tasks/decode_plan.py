@@ -8,7 +8,7 @@ from t5serve.engine.outputs.attention import HeadSelection, refuse_idle_selectio
 from t5serve.engine.requests import DecodeRequest, EncodeRequest
 from t5serve.engine.tasks.edits import NO_EDITS, read_edits
 from t5serve.engine.tasks.interventions import read_bias_override, read_bias_scale, read_head_masks
-from t5serve.engine.tasks.pads import apply_mask, check_empty_mask
+from t5serve.engine.tasks.pads import apply_mask
 from t5serve.engine.tasks.sequence import decoding_of
 from t5serve.engine.tasks.targets import read_candidates, read_targets
 from t5serve.engine.text.ids import refuse_unmasked_pad
@@ -62,18 +62,13 @@ def read_sources(
             edits=edits[index].edits,
         )
         if tokens.mask is not None:
-            if not tokens.mask.any():
-                check_empty_mask(text, model.arch, index)
-            text = _visible_rows_only(apply_mask(text, tokens.mask, model.arch, bias, reads_pads=False))
+            text = apply_mask(text, tokens.mask, model.arch, bias, index, reads_pads=False)
+            # Cross attention has no positions, so leaving the hidden rows out of the encoding equals masking them.
+            text = replace(text, tap_rows=text.key_positions)
         elif request.input_ids is not None:
             refuse_unmasked_pad(tokens.ids[-1], model.manifest.tokenization.pad_id, index)
         sources.append(DecodeSource(tokens, text, edits[index].work, decoder_masks[index], cross_masks[index]))
     return sources, edit_bytes
-
-
-def _visible_rows_only(text: EncoderInput) -> EncoderInput:
-    """Leave the hidden rows out of the encoding. Cross attention has no positions, so that equals masking them."""
-    return replace(text, tap_rows=text.key_positions)
 
 
 class DecodePlan:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from t5serve.engine import requests
 from t5serve.engine.cost import Reserve
 from t5serve.engine.loaded import LoadedBundle
+from t5serve.engine.requests import Edit, check_positions, select
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Floats, Integers
-from t5serve.runtime.edits import Edit
+from t5serve.runtime.edits import SiteEdit
 from t5serve.runtime.packing import tap_width
 from t5serve_client.errors import brief
 
@@ -27,7 +27,7 @@ BYTES_PER_EDITED_VALUE = 20
 
 @dataclass(frozen=True)
 class TextEdits:
-    edits: Sequence[Edit] = ()
+    edits: Sequence[SiteEdit] = ()
     work: float = 0
     working_bytes: int = 0  # during its step
 
@@ -36,7 +36,7 @@ NO_EDITS = TextEdits()
 
 
 def read_edits(
-    model: LoadedBundle, requested: Sequence[requests.Edit], lengths: Sequence[int], reserve: Reserve | None
+    model: LoadedBundle, requested: Sequence[Edit], lengths: Sequence[int], reserve: Reserve | None
 ) -> tuple[list[TextEdits], int]:
     """Each text's edits, and the bytes that applying them will take."""
     num_checks = sum(len(lengths) if edit.input is None else 1 for edit in requested)
@@ -44,7 +44,7 @@ def read_edits(
         cause = f"The texts have {num_checks} edits between them, and the limit is {MAX_EDITED_TEXTS}."
         raise RequestError("too_many_inputs", cause, "send them in several requests", param="edits")
 
-    by_text: list[list[Edit]] = [[] for _ in lengths]
+    by_text: list[list[SiteEdit]] = [[] for _ in lengths]
     for edit_index, requested_edit in enumerate(requested):
         try:
             indices = _edited_texts(requested_edit, len(lengths))
@@ -61,19 +61,19 @@ def read_edits(
     return texts, _bytes_at_once(model, texts, lengths)
 
 
-def _read_edit(model: LoadedBundle, edit: requests.Edit, lengths: Mapping[int, int]) -> Edit:
+def _read_edit(model: LoadedBundle, edit: Edit, lengths: Mapping[int, int]) -> SiteEdit:
     """Check an edit against the model and its texts. `lengths` are those texts', by their indices."""
     arch = model.arch
     if edit.site == "ffn":
         model.check_ffn_is_true("edits")
-    [layer] = requests.select([edit.layer], arch.num_layers, "layer")
+    [layer] = select([edit.layer], arch.num_layers, "layer")
     site = f"{TAPS[edit.site]}.{layer}"
     width = tap_width(site, arch)
     columns = slice(0, width)
     if (edit.site == "head") != (edit.head is not None):
         raise RequestError("invalid_value", "head is needed with the site 'head', and goes with no other.")
     if edit.head is not None:
-        [head] = requests.select([edit.head], arch.num_heads, "head")
+        [head] = select([edit.head], arch.num_heads, "head")
         columns = slice(head * arch.d_kv, (head + 1) * arch.d_kv)
     values = _read_values(edit, columns.stop - columns.start)
 
@@ -85,10 +85,10 @@ def _read_edit(model: LoadedBundle, edit: requests.Edit, lengths: Mapping[int, i
         positions = _read_positions(edit.positions, first_index_by_length)
     elif rows := _rows(edit):
         _check_row_for_each_token(len(rows), first_index_by_length)
-    return Edit(site, width, columns, positions, values, adds=edit.add is not None)
+    return SiteEdit(site, width, columns, positions, values, adds=edit.add is not None)
 
 
-def _read_values(edit: requests.Edit, width: int) -> Floats:
+def _read_values(edit: Edit, width: int) -> Floats:
     if (edit.set is None) == (edit.add is None):
         raise RequestError("invalid_value", "Give either set or add.")
     values: Any = edit.set or edit.add
@@ -102,13 +102,13 @@ def _read_values(edit: requests.Edit, width: int) -> Floats:
     return np.array(values, np.float32, ndmin=2)
 
 
-def _rows(edit: requests.Edit) -> Sequence[Sequence[float]]:
+def _rows(edit: Edit) -> Sequence[Sequence[float]]:
     """The edit's rows of values, or none if it has one vector for every position."""
     values: Any = edit.set or edit.add
     return values if isinstance(values[0], list) else ()
 
 
-def _edited_texts(edit: requests.Edit, num_texts: int) -> Sequence[int]:
+def _edited_texts(edit: Edit, num_texts: int) -> Sequence[int]:
     if edit.input is None:
         return range(num_texts)
     if edit.input >= num_texts:
@@ -119,10 +119,7 @@ def _edited_texts(edit: requests.Edit, num_texts: int) -> Sequence[int]:
 def _read_positions(listed: list[int], first_index_by_length: Mapping[int, int]) -> Integers:
     extremes = (min(listed), max(listed))
     for length, index in first_index_by_length.items():
-        for position in extremes:
-            if not -length <= position < length:
-                cause = f"has {length} tokens, and positions has {brief(position)}."
-                raise RequestError("invalid_value", cause, f"use {-length} to {length - 1}", index=index)
+        check_positions(extremes, length, "positions", index)
     positions = np.array(listed, np.int64)
     for length, index in first_index_by_length.items():
         if np.bincount(positions % length).max() > 1:
@@ -138,7 +135,7 @@ def _check_row_for_each_token(num_rows: int, first_index_by_length: Mapping[int,
             raise RequestError("invalid_value", cause, "give a row for each", "list the positions", index=index)
 
 
-def _estimate(model: LoadedBundle, edits: list[Edit], index: int, length: int) -> TextEdits:
+def _estimate(model: LoadedBundle, edits: list[SiteEdit], index: int, length: int) -> TextEdits:
     arch = model.arch
     num_written = 0
     num_rows: dict[str, int] = defaultdict(int)  # by site
@@ -149,7 +146,8 @@ def _estimate(model: LoadedBundle, edits: list[Edit], index: int, length: int) -
     limit = MAX_REWRITES * length * arch.num_layers * (arch.d_model + arch.attention_width + arch.d_ff)
     if num_written > limit:
         cause = f"has edits that write {num_written} values, and the limit for its length is {limit}."
-        raise RequestError("invalid_value", cause, "sum the edits that add to one place", param="edits", index=index)
+        remedy = "sum the edits that add to the same values"
+        raise RequestError("invalid_value", cause, remedy, param="edits", index=index)
     num_edited = sum(min(count, length) * tap_width(site, arch) for site, count in num_rows.items())
     work = model.work.host((num_written + num_edited) // 4)  # copying a value is quicker than making one
     return TextEdits(edits, work, num_edited * BYTES_PER_EDITED_VALUE)

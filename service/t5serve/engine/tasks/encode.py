@@ -8,12 +8,12 @@ from t5serve.engine.cost import BYTES_PER_TASK, FEWER_TEXTS, MemoryEstimate, Res
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import FEWER_HEADS
 from t5serve.engine.outputs.plan import EncodePlan, InputText
-from t5serve.engine.outputs.table import choose_outputs, selects_heads
+from t5serve.engine.outputs.table import BY_HEAD, choose_outputs
 from t5serve.engine.outputs.tensors import Tensors
 from t5serve.engine.requests import EncodeRequest
 from t5serve.engine.tasks.edits import NO_EDITS, TextEdits, read_edits
 from t5serve.engine.tasks.interventions import read_head_masks
-from t5serve.engine.tasks.pads import apply_mask, check_empty_mask
+from t5serve.engine.tasks.pads import apply_mask
 from t5serve.engine.tasks.task import Task
 from t5serve.runtime.arrays import Activations
 from t5serve.runtime.encoder import EncoderInput
@@ -29,7 +29,7 @@ def plan_encode(
     inputs = model.reader.read(request, plan.prompt, reserve, offers_windows=True)
     head_masks = read_head_masks(request.head_mask, model.arch, len(inputs), "head_mask")
     tasks = []
-    remedies = (FEWER_TEXTS, FEWER_HEADS) if selects_heads(request) else (FEWER_TEXTS,)
+    remedies = (FEWER_TEXTS,) if BY_HEAD.isdisjoint(plan.outputs) else (FEWER_TEXTS, FEWER_HEADS)
     memory = MemoryEstimate(dtype=request.dtype, inputs=inputs, remedies=remedies)
     edits = [NO_EDITS] * len(inputs)
     if request.edits:
@@ -111,9 +111,9 @@ class EncodeTask(Task[EncodeResult]):
             edits=edits.edits,
         )
         if text.key_mask is not None:
-            if not text.key_mask.any():
-                check_empty_mask(encoder_input, model.arch, text.index)
-            encoder_input = apply_mask(encoder_input, text.key_mask, model.arch, plan.bias, reads_pads=reads_pads)
+            encoder_input = apply_mask(
+                encoder_input, text.key_mask, model.arch, plan.bias, text.index, reads_pads=reads_pads
+            )
         self.num_tapped_rows = len(encoder_input.ids if encoder_input.tap_rows is None else encoder_input.tap_rows)
 
         work = model.work.encoder(len(encoder_input.ids)) + model.work.host(self.num_values + num_unseen_values)

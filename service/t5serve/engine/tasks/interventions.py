@@ -31,7 +31,7 @@ def read_bias_override(values: list[Any], model: LoadedBundle) -> Floats:
     """[layers or 1, heads, relative positions], without those that no text can reach."""
     arch = model.arch
 
-    def refuse(fault: str) -> RequestError:
+    def shape_error(fault: str) -> RequestError:
         cause = (
             f"bias_override has {fault}. It needs the shape [{arch.num_heads}][2D + 1], "
             f"or [{arch.num_layers}][{arch.num_heads}][2D + 1]: each head's bias at the relative positions -D to D."
@@ -40,17 +40,17 @@ def read_bias_override(values: list[Any], model: LoadedBundle) -> Floats:
 
     is_by_layer = isinstance(values[0][0], list)
     if is_by_layer and len(values) != arch.num_layers:
-        raise refuse(f"{len(values)} layers")
+        raise shape_error(f"{len(values)} layers")
     tables = values if is_by_layer else [values]
     num_positions = len(tables[0][0])
     if num_positions % 2 == 0:
-        raise refuse(f"a row of {num_positions}, which is an even number")
+        raise shape_error(f"a row of {num_positions}, which is an even number")
     for table in tables:
         if len(table) != arch.num_heads:
-            raise refuse(f"{len(table)} heads")
+            raise shape_error(f"{len(table)} heads")
         for row in table:
             if len(row) != num_positions:
-                raise refuse(f"rows of {num_positions} and of {len(row)}")
+                raise shape_error(f"rows of {num_positions} and of {len(row)}")
     excess = max(0, num_positions // 2 - model.reader.max_length)
     reachable = np.array(tables, np.float64)[:, :, excess : num_positions - excess]
     return reachable.clip(-LARGEST_BIAS, LARGEST_BIAS).astype(np.float32)
@@ -73,14 +73,14 @@ def read_bias_scale(request: SharedOptions, arch: Architecture) -> Floats | None
 
 
 def _by_head(factors: list[list[float]], arch: Architecture, param: str, index: int | None = None) -> Floats:
-    def refuse(fault: str) -> RequestError:
+    def shape_error(fault: str) -> RequestError:
         cause = f"{param} has {fault}." if index is None else f"has a {param} with {fault}."
         needed = f"It needs {arch.num_layers} rows of {arch.num_heads}: a factor for every layer and head of the model."
         return RequestError("invalid_value", f"{cause} {needed}", param=param, index=index)
 
     if len(factors) != arch.num_layers:
-        raise refuse(f"{len(factors)} rows")
+        raise shape_error(f"{len(factors)} rows")
     for row in factors:
         if len(row) != arch.num_heads:
-            raise refuse(f"a row of {len(row)}")
+            raise shape_error(f"a row of {len(row)}")
     return np.array(factors, np.float32)

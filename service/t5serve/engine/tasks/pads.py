@@ -17,14 +17,16 @@ from t5serve.runtime.packing import count_leading_equals
 
 
 def apply_mask(
-    text: EncoderInput, mask: Mask, arch: Architecture, bias: BiasTables | None, *, reads_pads: bool
+    text: EncoderInput, mask: Mask, arch: Architecture, bias: BiasTables | None, index: int, *, reads_pads: bool
 ) -> EncoderInput:
     """The text, with only the tokens that must be computed. Its taps still have a row for each position.
 
-    Unless `reads_pads`, the pads' rows hold no meaning, and the taps end with the last visible token.
+    Unless `reads_pads`, the pads' rows hold no meaning, and the taps end with the last visible token. `index` is
+    the input's, for an error.
     """
     visible = np.flatnonzero(mask)
     if len(visible) == 0:
+        _check_empty_mask(text, arch, index)
         visible = np.array([0])  # all tokens are alike, so attending to all is attending to one
     start = int(visible[0])
     stop = int(visible[-1]) + 1
@@ -49,7 +51,7 @@ def apply_mask(
     )
 
 
-def check_empty_mask(text: EncoderInput, arch: Architecture, index: int) -> None:
+def _check_empty_mask(text: EncoderInput, arch: Architecture, index: int) -> None:
     """With no ones, transformers attends to all tokens evenly. That means something only if they are all alike."""
     if (text.ids != text.ids[0]).any():
         difference = "its ids are not all the same"

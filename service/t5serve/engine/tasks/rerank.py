@@ -73,7 +73,7 @@ class CrossEncoderTask(Task[RerankResult]):
         ids, type_ids = pair.ids[positions], pair.type_ids[positions]
         text = EncoderInput(ids, taps=(), mean_rows=slice(0, 1), token_type_ids=type_ids)
         super().__init__(best.index, text, len(ids), model.work.encoder(len(ids)))
-        self._pooler = model.pooler
+        self._pooler = model.poolers["model"]
         self._best = best
 
     def after_encoder(self, activations: Activations) -> None:

@@ -28,7 +28,7 @@ def plan_windows(
 ) -> tuple[list["WindowTask"], MemoryEstimate]:
     """Tokenize and check a request that has `window`. Nothing here runs the model."""
     if others := options_against_windows(request):
-        cause = f"{others[0]} cannot go with window, which cuts a text and gives one pooled vector for each part."
+        cause = f"{others[0]} cannot go with window, which splits a text and gives one pooled vector for each part."
         raise RequestError("invalid_value", cause, "leave out one of them", param=others[0])
     # Each window is pooled as a text would be. Its vector is normalized and narrowed only after the mean is taken.
     as_texts = request.model_copy(update={"normalize": False, "dtype": "float32"})
@@ -64,7 +64,7 @@ class WindowedText:
         self._offsets = [_characters_of(window, tokens) for window in windows]
         self.tokens = tokens
         self.lengths = np.array([len(window.positions) for window in windows], np.float32)
-        width = model.pooler.width(request.pooling or "model")
+        width = model.poolers[request.pooling or "model"].width
         self.shapes = {"embedding": (width,), "window_embeddings": (len(windows), width)}
         self._vectors = np.zeros((len(windows), width), np.float32)
         self._tensors = Tensors(self.shapes, request.dtype, index)

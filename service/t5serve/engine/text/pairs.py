@@ -10,6 +10,7 @@ import tokenizers
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.requests import RerankRequest
 from t5serve.engine.text.reader import ADD_TRUNCATE
+from t5serve.engine.text.tokenizer import as_slice
 from t5serve.engine.text.windows import ADD_WINDOW, WindowSplitter, refuse_lone_overlap
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Integers
@@ -36,20 +37,14 @@ class Pair:
 def as_pairs(model: LoadedBundle, request: RerankRequest) -> Iterator[Pair]:
     for encoding in model.tokenizer.split_pairs(request.query, request.texts):
         document = np.flatnonzero(np.array(encoding.sequence_ids, object) == 1)
-        yield Pair(model.tokenizer.ids_of(encoding), _as_slice(document), np.array(encoding.type_ids, np.int64))
+        yield Pair(model.tokenizer.ids_of(encoding), as_slice(document), np.array(encoding.type_ids, np.int64))
 
 
 def in_template(model: LoadedBundle, request: RerankRequest) -> Iterator[Pair]:
     before, after = model.mono_t5.around_document(request.query)
     for text, encoding in zip(request.texts, model.tokenizer.split(request.texts, before, after), strict=True):
         document = _tokens_ending_in(encoding, len(before), len(before) + len(text))
-        yield Pair(model.tokenizer.ids_of(encoding), _as_slice(document))
-
-
-def _as_slice(positions: Integers) -> slice:
-    if len(positions) == 0:
-        return slice(0, 0)
-    return slice(int(positions[0]), int(positions[-1]) + 1)
+        yield Pair(model.tokenizer.ids_of(encoding), as_slice(document))
 
 
 def _tokens_ending_in(encoding: tokenizers.Encoding, start: int, end: int) -> Integers:

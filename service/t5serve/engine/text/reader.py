@@ -130,13 +130,14 @@ class InputReader:
     def _from_ids(self, request: EncodeRequest, max_length: int) -> Iterator[Tokens]:
         for index, tokens in enumerate(read_ids(request, self._arch, self._tokenization.pad_id, self._limits)):
             if len(tokens.ids) > max_length:
-                remedies = [Remedy("send fewer, since ids are never cut")]
+                remedies = [Remedy("send fewer, since ids are never truncated")]
                 remedies += self.longer_limit(max_length, padded=request.pad_to == max_length)
                 raise _too_long(index, len(tokens.ids), max_length, remedies, "input_ids")
             yield tokens
 
     def _choose_max_length(self, request: EncodeRequest) -> int:
-        self._check_padding(request)
+        if request.padding or request.pad_to:
+            self._check_padding(request)
         for param in ("pad_to", "max_length", "window"):
             length = getattr(request, param)
             if length is not None and length > self.max_length:
@@ -153,7 +154,7 @@ class InputReader:
             cause = f"padding is {request.padding!r}, and nothing says which of the ids are pads."
             remedies = (Remedy("add the tokenizer's {}", "attention_mask"), Remedy("pad them here with {}", "pad_to"))
             raise RequestError("invalid_value", cause, *remedies, param="attention_mask")
-        if (request.padding and not has_pads) or (request.pad_to and not request.padding):
+        if not (request.padding and has_pads):
             raise RequestError(
                 "invalid_value",
                 'Give both pad_to and padding: "attended" for FLUX and SD3, "masked" for PixArt, "zeroed" for Wan. '

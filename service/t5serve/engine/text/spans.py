@@ -14,21 +14,20 @@ Span = list[int]  # [start, end), in code points
 MAX_SPANS = 4096  # in one text: they are pooled on an inference thread
 
 
-def spans_by_text(request: EncodeRequest) -> list[list[Span]] | None:
-    if request.spans is None:
-        return None
+def spans_by_text(request: EncodeRequest) -> list[list[Span]]:
+    assert request.spans is not None
     if request.text is None:
-        raise _refuse("spans are ranges of characters, so they need text, not input_ids.")
+        raise _spans_error("spans are ranges of characters, so they need text, not input_ids.")
     by_text: list[Any] = [request.spans] if isinstance(request.text, str) else request.spans
     if len(by_text) != len(as_list(request.text)) or not all(map(_is_list_of_spans, by_text)):
-        raise _refuse(
+        raise _spans_error(
             "spans must be shaped like text: [[start, end], ...] for a single string, "
             "and a list of such lists, one for each text, for a list of texts."
         )
     for index, spans in enumerate(by_text):
         if len(spans) > MAX_SPANS:
             cause = f"has {len(spans)} spans, and the limit is {MAX_SPANS}."
-            raise _refuse(cause, "send them in several requests", index=index)
+            raise _spans_error(cause, "send them in several requests", index=index)
     return by_text
 
 
@@ -43,23 +42,23 @@ def span_rows(index: int, text: str, tokens: Tokens, spans: list[Span], longer_l
     starts, ends = tokens.offsets[own].T
     dropped = tokens.truncated_range
 
-    def refuse(span: Span, fault: str, *remedies: str | Remedy) -> RequestError:
-        return _refuse(f"has the span {brief(span)}, which {fault}.", *remedies, index=index)
+    def span_error(span: Span, fault: str, *remedies: str | Remedy) -> RequestError:
+        return _spans_error(f"has the span {brief(span)}, which {fault}.", *remedies, index=index)
 
     rows = []
     for span in spans:
         start, end = span
         if not 0 <= start < end <= len(text):
-            raise refuse(span, f"must have 0 <= start < end <= {len(text)}, the text's length in code points")
+            raise span_error(span, f"must have 0 <= start < end <= {len(text)}, the text's length in code points")
         if dropped and start < dropped[1] and end > dropped[0]:
-            raise refuse(span, f"reaches what was cut off, {list(dropped)}", "split the text", *longer_limit)
+            raise span_error(span, f"reaches what was truncated, {list(dropped)}", "split the text", *longer_limit)
         first = ends.searchsorted(start, "right")
         last = starts.searchsorted(end) - 1
         if first > last:
-            raise refuse(span, "holds no token", "compare it with the tokens' offsets")
+            raise span_error(span, "holds no token", "compare it with the tokens' offsets")
         rows.append(slice(own[first], own[last] + 1))
     return rows
 
 
-def _refuse(cause: str, *remedies: str | Remedy, index: int | None = None) -> RequestError:
+def _spans_error(cause: str, *remedies: str | Remedy, index: int | None = None) -> RequestError:
     return RequestError("invalid_value", cause, *remedies, param="spans", index=index)

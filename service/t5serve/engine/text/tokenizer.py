@@ -12,7 +12,7 @@ from t5serve.runtime.arrays import Integers, Mask
 from t5serve_client.errors import brief
 from t5serve_client.results import TokenizeResult
 
-# Texts are tokenized in groups of up to this many characters, so that a refusal, or a caller that leaves, stops the
+# Texts are tokenized in groups of up to this many characters, so that an error, or a caller that leaves, stops the
 # work early. The library spreads a group over threads that all requests share. A longer text goes alone, and so runs
 # on its caller's thread, where it holds up nobody else.
 GROUP_CHARACTERS = 16384
@@ -35,7 +35,7 @@ class Tokens:
 
     @property
     def num_real(self) -> int:
-        return len(self.real_rows)
+        return len(self.ids) if self.mask is None else int(np.count_nonzero(self.mask))
 
     @property
     def num_given(self) -> int:
@@ -141,10 +141,8 @@ class Tokenizer:
     def own_positions(self, encoding: tokenizers.Encoding, tokens: Tokens) -> slice:
         """Where the text itself lies in all its tokens: after any start token and prompt, and before the end token."""
         assert tokens.offsets is not None
-        own = np.flatnonzero(~self._is_added(encoding, len(tokens.ids)) & (tokens.offsets[:, 1] > 0))
-        if len(own) == 0:
-            return slice(0, 0)
-        return slice(int(own[0]), int(own[-1]) + 1)
+        is_own = ~self._is_added(encoding, len(tokens.ids)) & (tokens.offsets[:, 1] > 0)
+        return as_slice(np.flatnonzero(is_own))
 
     def count_unknown(self, ids: Integers) -> int:
         return int(np.count_nonzero(ids == self._settings.unknown_id))
@@ -174,6 +172,13 @@ class Tokenizer:
         if self._settings.single_end:
             is_added[-1] = True
         return is_added
+
+
+def as_slice(positions: Integers) -> slice:
+    """The slice from the first of the positions to the last."""
+    if len(positions) == 0:
+        return slice(0, 0)
+    return slice(int(positions[0]), int(positions[-1]) + 1)
 
 
 def _groups(texts: Sequence[str], added_to_each: int) -> Iterator[Sequence[str]]:

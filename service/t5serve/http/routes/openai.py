@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field, field_validator
 
 from t5serve.engine.engine import Engine
-from t5serve.engine.fields import PROMPT, PROMPT_NAME, TRUNCATE, Body, Count, NonEmpty, Text, examples
+from t5serve.engine.fields import PROMPT, PROMPT_NAME, TRUNCATE, Body, Count, NonEmpty, String, examples
 from t5serve.engine.outputs.pooling import normalize
 from t5serve.engine.requests import EncodeRequest
 from t5serve.errors import RequestError
@@ -25,14 +25,14 @@ class EmbeddingsRequest(Body):
     model_config = examples({"input": "Hello world"})
     entry_depths: ClassVar = {"input": 0}
 
-    input: Text | NonEmpty[Text] = Field(description="One text or a list of texts. Token arrays are refused.")
+    input: String | NonEmpty[String] = Field(description="One text or a list of texts. Token arrays are refused.")
     model: str | None = Field(None, description="Ignored: a server has one model.")
     user: str | None = Field(None, description="Ignored.")
     encoding_format: Literal["float", "base64"] | None = Field(None, description="Default: `float`.")
     dimensions: Count | None = Field(None, description="Truncate each vector to this length, then normalize it.")
     truncate: bool | None = Field(None, description=TRUNCATE)
-    prompt: Text | None = Field(None, description=PROMPT)
-    prompt_name: Text | None = Field(None, description=PROMPT_NAME)
+    prompt: String | None = Field(None, description=PROMPT)
+    prompt_name: String | None = Field(None, description=PROMPT_NAME)
 
     @field_validator("input", mode="before")
     @classmethod

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
 from t5serve.engine.engine import Engine
-from t5serve.engine.fields import OVERLAP, Body, Count, CountOrZero, Many, NonEmpty, Text, examples
+from t5serve.engine.fields import OVERLAP, Body, Count, CountOrZero, Many, NonEmpty, String, examples
 from t5serve.engine.requests import RerankRequest
 from t5serve.errors import RequestError
 from t5serve.http import openapi
@@ -33,18 +33,18 @@ class RerankBody(Body):
     )
     entry_depths: ClassVar = {"texts": 0, "documents": 0}
 
-    query: Text = Field(description="What is searched for. It is never cut.")
-    texts: Many[Text] | None = Field(None, description="The documents to score.")
-    documents: Many[Text | Document] | None = Field(
+    query: String = Field(description="What is searched for. It is never truncated.")
+    texts: Many[String] | None = Field(None, description="The documents to score.")
+    documents: Many[String | Document] | None = Field(
         None, description="The documents to score: strings, or objects that have the `rank_fields`."
     )
-    rank_fields: NonEmpty[Text] | None = Field(
+    rank_fields: NonEmpty[String] | None = Field(
         None, max_length=64, description="The fields of an object to read, joined by newlines. Default: `text`."
     )
     top_n: Count | None = Field(None, description="Return only this many of the best. Default: all.")
     truncate: bool | None = Field(
         None,
-        description="Cut the end off a document that does not fit, instead of refusing it. "
+        description="Truncate a document that does not fit, instead of refusing it. "
         "Default: false, or the server's --truncate.",
     )
     max_tokens_per_doc: Count | None = Field(None, description="Read only this many tokens of each document.")
@@ -142,9 +142,9 @@ def unsupported(param: str, reason: str, *remedies: str) -> RequestError:
 
 def _refuse_unsupported(body: RerankBody) -> None:
     if body.truncation_direction in ("left", "Left"):
-        raise unsupported("truncation_direction", "a document is cut at its end")
+        raise unsupported("truncation_direction", "a document is truncated at its end")
     if body.max_chunks_per_doc is not None:
-        raise unsupported("max_chunks_per_doc", "all of a document is read", "cut long documents with window")
+        raise unsupported("max_chunks_per_doc", "all of a document is read", "split long documents with window")
     if body.priority:
         raise unsupported("priority", "all requests take turns")
     if body.relevant_spans is not None and body.relevant_spans.get("mode") != "disabled":

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
 from t5serve.engine.engine import Engine
-from t5serve.engine.fields import PROMPT_NAME, TRUNCATE, Body, Count, Ids, NonEmpty, Pooling, Text, examples
+from t5serve.engine.fields import PROMPT_NAME, TRUNCATE, Body, Count, Ids, NonEmpty, Pooling, String, examples
 from t5serve.engine.info import Info
 from t5serve.engine.outputs.pooling import normalize
 from t5serve.engine.requests import EncodeRequest
@@ -27,14 +27,14 @@ class EmbedAllBody(Body):
     model_config = examples({"inputs": "Hello world"})
     entry_depths: ClassVar = {"inputs": 0}
 
-    inputs: Text | NonEmpty[Text] | Ids = Field(
+    inputs: String | NonEmpty[String] | Ids = Field(
         description="One text or a list of texts. Or this model's token ids, or a list of such lists, used as given."
     )
     truncate: bool | None = Field(None, description=TRUNCATE)
     truncation_direction: Direction | None = Field(
         None, description="Only the checkpoint's is supported: `truncation_side` in /info."
     )
-    prompt_name: Text | None = Field(None, description=f"{PROMPT_NAME} Default: no prompt.")
+    prompt_name: String | None = Field(None, description=f"{PROMPT_NAME} Default: no prompt.")
 
 
 class EmbedBody(EmbedAllBody):
@@ -116,7 +116,7 @@ async def _encode(engine: Engine, context: RequestContext, body: EmbedAllBody, p
     """Translate TEI's body into a request to /encode, and run it."""
     side = engine.info.truncation_side
     if body.truncation_direction is not None and body.truncation_direction.lower() != side:
-        raise unsupported("truncation_direction", f"this model's texts are cut on the {side}")
+        raise unsupported("truncation_direction", f"this model's texts are truncated on the {side}")
     context.offers_truncate_flag = body.truncate is None
     # To /encode, the name "" means no prompt, even if the checkpoint has a default one.
     fields: dict[str, Any] = {"truncate": body.truncate, "prompt_name": body.prompt_name or "", "pooling": pooling}

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from t5serve.engine.cost import FEWER_TEXTS
 from t5serve.engine.engine import Engine
-from t5serve.engine.fields import PROMPT_NAME, TEXT, Body, NonEmpty, Text, examples
+from t5serve.engine.fields import PROMPT_NAME, TEXT, Body, NonEmpty, String, examples
 from t5serve.engine.requests import TokenizeRequest, as_list
 from t5serve.errors import RequestError
 from t5serve.http import openapi, schemas
@@ -28,10 +28,10 @@ class TokenizeBody(Body):
     model_config = examples({"text": "Hello world"}, {"inputs": ["Hello world"]})
     entry_depths: ClassVar = {"text": 0, "inputs": 0}
 
-    text: Text | NonEmpty[Text] | None = Field(None, description=TEXT)
-    inputs: Text | NonEmpty[Text] | None = Field(None, description="As `text`.")
+    text: String | NonEmpty[String] | None = Field(None, description=TEXT)
+    inputs: String | NonEmpty[String] | None = Field(None, description="As `text`.")
     add_special_tokens: bool | None = Field(None, description="With `inputs`. Default: true.")
-    prompt_name: Text | None = Field(None, description=f"With `inputs`. {PROMPT_NAME} Default: no prompt.")
+    prompt_name: String | None = Field(None, description=f"With `inputs`. {PROMPT_NAME} Default: no prompt.")
 
 
 class TeiToken(schemas.Schema):
