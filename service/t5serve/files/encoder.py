@@ -60,26 +60,23 @@ class Encoder:
         return ChunkResult(encoded, rejects)
 
     def _encode_texts(self, texts: list[str]) -> Outputs:
-        return self._encode_or_split(texts, self._options)
-
-    def _encode_or_split(self, texts: list[str], options: dict[str, Any]) -> Outputs:
         """Texts that do not fit in memory go again in halves. That makes them fit, or finds the one at fault."""
         with suppress(MemoryError):
-            return self._call_model(texts, options)
+            return self._call_model(texts)
         if len(texts) == 1:
             return {texts[0]: "has outputs that do not fit in memory. Ask for fewer, or cut the text."}
         middle = len(texts) // 2
-        return self._encode_or_split(texts[:middle], options) | self._encode_or_split(texts[middle:], options)
+        return self._encode_texts(texts[:middle]) | self._encode_texts(texts[middle:])
 
-    def _call_model(self, texts: list[str], options: dict[str, Any]) -> Outputs:
+    def _call_model(self, texts: list[str]) -> Outputs:
         outputs: Outputs = {}
-        with closing(self._model.iter_encode(**self._inputs(texts), return_errors=True, **options)) as results:
+        with closing(self._model.iter_encode(**self._arguments(texts), return_errors=True)) as results:
             for text, result in zip(texts, results, strict=True):
                 outputs[text] = explain_with_flags(result) if isinstance(result, Error) else self._output(text, result)
         return outputs
 
-    def _inputs(self, texts: list[str]) -> dict[str, Any]:
-        return {"texts": texts}
+    def _arguments(self, texts: list[str]) -> dict[str, Any]:
+        return self._options | {"texts": texts}
 
     def _output(self, text: str, result: EncodeResult) -> ModelOutput | str:
         return self._to_output(result)
@@ -124,7 +121,7 @@ class ProteinEncoder(Encoder):
             else:
                 by_prompt.setdefault(self._format.prompt(residues), []).append(residues)
         for group in by_prompt.values():
-            outputs |= self._encode_or_split(group, self._options | self._prompt_options(group[0]))
+            outputs |= super()._encode_texts(group)
         return outputs
 
     def _truncate(self, residues: str) -> str:
@@ -133,11 +130,12 @@ class ProteinEncoder(Encoder):
             return residues[: self._max_residues]
         return residues
 
-    def _inputs(self, texts: list[str]) -> dict[str, Any]:
+    def _arguments(self, texts: list[str]) -> dict[str, Any]:
         formatted = [self._format.apply(self._truncate(residues)) for residues in texts]
+        arguments = super()._arguments(formatted) | self._prompt_options(texts[0])
         if "pooling" in self._options and "window" not in self._options:
-            return {"texts": formatted, "spans": [[(0, len(text))] for text in formatted]}
-        return {"texts": formatted}
+            arguments["spans"] = [[(0, len(text))] for text in formatted]
+        return arguments
 
     def _output(self, text: str, result: EncodeResult) -> ModelOutput | str:
         rows = residue_rows(result)

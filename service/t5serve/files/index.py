@@ -117,10 +117,7 @@ class Index:
 
     def sample(self) -> Iterator[tuple[int, Record]]:
         """The records in the order of their texts' checksums, which is as good as shuffled."""
-        for position, item in self._run(
-            "SELECT position, item FROM records JOIN items USING (position) ORDER BY text_checksum"
-        ):
-            yield position, pickle.loads(item)
+        return self._records("records", order="text_checksum")
 
     def rejects(self) -> Iterator[Reject]:
         for [reject] in self._run("SELECT reject FROM rejects ORDER BY position"):
@@ -153,16 +150,12 @@ class Index:
 
     def list_pending(self) -> int:
         """Note the records that have no result, and count them."""
-        self._run("DELETE FROM pending")
         query = """INSERT INTO pending SELECT position FROM records
             WHERE NOT EXISTS (SELECT 1 FROM results WHERE text_checksum = records.text_checksum)"""
         return self._run(query).rowcount
 
     def pending(self) -> Iterator[tuple[int, Record]]:
-        for position, item in self._run(
-            "SELECT position, item FROM pending JOIN items USING (position) ORDER BY position"
-        ):
-            yield position, pickle.loads(item)
+        return self._records("pending", order="position")
 
     def pending_totals(self) -> tuple[int, int]:
         """The number of pending records, and of their characters."""
@@ -201,6 +194,11 @@ class Index:
                 SELECT 1 FROM results WHERE text_checksum = old.text_checksum AND is_staged = 1 AND id = old.id
             )"""
         return bool(self._value(query, location))
+
+    def _records(self, table: str, order: str) -> Iterator[tuple[int, Record]]:
+        query = f"SELECT position, item FROM {table} JOIN items USING (position) ORDER BY {order}"
+        for position, item in self._run(query):
+            yield position, pickle.loads(item)
 
     def _run(self, query: str, *values: object) -> sqlite3.Cursor:
         return self._database.execute(query, values)

@@ -1,7 +1,7 @@
 """The job's results on disk: find those that are there, save new ones, and put the whole output in place."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from t5serve.files.records import ChunkResult
@@ -11,13 +11,6 @@ from t5serve.files.writers.writer import Conflict, LocatedResult, Writer
 
 # What may happen to the results that are there: all must stay, those of other records may go, or all go.
 Mode = Literal["resume", "update", "overwrite"]
-
-
-@dataclass
-class ScanResult:
-    num_in_output: int = 0
-    num_staged: int = 0
-    needs_new_labels: bool = False
 
 
 class ResultStore:
@@ -48,12 +41,12 @@ class ResultStore:
     def stage(self, chunk: ChunkResult) -> list[LocatedResult]:
         """Put a chunk's results on disk. This leaves the index alone, so another thread may call it."""
         results = [StoredResult.of(record, output, self._config) for record, output in chunk.encoded]
-        locations = self._writer.stage(results) if results else []
+        staged = self._writer.stage(results)
         self.state.written += len(results)
         self.state.truncated += sum(result.output.truncated for result in results)
         self.state.rejected += len(chunk.rejects)
         self._workspace.write_unfinished(self.state)
-        return list(zip(locations, results, strict=True))
+        return staged
 
     def add_staged(self, staged: list[LocatedResult]) -> None:
         for location, result in staged:
@@ -92,25 +85,23 @@ class ResultStore:
         self._writer.discard_output()
 
     def _reuse(self, mode: Mode) -> None:
-        scan = self._scan(mode)
+        num_in_output = num_staged = 0
+        needs_new_labels = False
+        for location, result in self._writer.read_output():
+            self._add(result, location, is_staged=False)
+            num_in_output += 1
+            needs_new_labels |= self._needs_new_labels(result.config, mode)
+        for location, result in self._writer.read_staged():
+            self._add(result, location, is_staged=True)
+            num_staged += 1
+
         if self._has_same_input():
-            self._is_up_to_date = self._is_finished(scan) and not scan.needs_new_labels
-        elif mode != "update" and (scan.num_in_output or scan.num_staged):
+            self._is_up_to_date = self._is_finished(num_in_output) and not needs_new_labels
+        elif mode != "update" and (num_in_output or num_staged):
             raise Conflict(
                 f"{self._writer.path} was begun with another input, or its job's state is gone. To encode only what "
                 "is new or changed, and drop what is gone, add --update. To discard all that work, add --overwrite."
             )
-
-    def _scan(self, mode: Mode) -> ScanResult:
-        scan = ScanResult()
-        for location, result in self._writer.read_output():
-            self._add(result, location, is_staged=False)
-            scan.num_in_output += 1
-            scan.needs_new_labels |= self._needs_new_labels(result.config, mode)
-        for location, result in self._writer.read_staged():
-            self._add(result, location, is_staged=True)
-            scan.num_staged += 1
-        return scan
 
     def _add(self, result: StoredResult, location: str, is_staged: bool) -> None:
         if difference := self._accepted.difference_from(result.config):
@@ -136,9 +127,9 @@ class ResultStore:
             return False
         return self._workspace.unfinished is not None or not self._index.output_has_other_records()
 
-    def _is_finished(self, scan: ScanResult) -> bool:
+    def _is_finished(self, num_in_output: int) -> bool:
         """Whether the output holds all that the finished job wrote."""
         finished = self._workspace.finished
         if finished is None or self._workspace.unfinished is not None or not self._writer.path.exists():
             return False
-        return finished.written == scan.num_in_output == self._index.entry_totals().num_entries
+        return finished.written == num_in_output == self._index.entry_totals().num_entries

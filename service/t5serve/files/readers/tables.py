@@ -41,9 +41,8 @@ def read_jsonl(path: Path, options: ReaderOptions) -> Iterator[Item]:
             number += 1
             yield parser.read(line, number, f"Line {line_number}")
     if parser.missing_columns:
-        raise SetupError(
-            f"No line of {path} has the column {min(parser.missing_columns)!r}, which --keep-columns names."
-        )
+        name = min(parser.missing_columns)
+        raise SetupError(f"No line of {path} has the column {name!r}, which --keep-columns names.")
 
 
 class _JsonLinesParser:

@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 import safetensors
@@ -33,6 +32,7 @@ class FolderWriter(Writer):
 
     def __init__(self, workspace: Workspace, index: Index) -> None:
         super().__init__(workspace, index)
+        self._ignores_case = ignores_case(workspace.scratch)
         self._descriptions: set[str] = set()  # those of the files that were found
 
     def names(self, id: str) -> list[str]:
@@ -66,14 +66,14 @@ class FolderWriter(Writer):
             with suppress(ValueError):
                 yield name, self._read_result(self.workspace.staged / name)
 
-    def stage(self, results: list[StoredResult]) -> list[str]:
+    def stage(self, results: list[StoredResult]) -> list[LocatedResult]:
         self.workspace.staged.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        names = [_staged_name(result) for result in results]
-        for name, result in zip(names, results, strict=True):
+        staged = [(_staged_name(result), result) for result in results]
+        for name, result in staged:
             _write(self.workspace.staged / name, result)
-        for name in names:  # afterwards, so that the disk can take many at once
+        for name, _ in staged:  # afterwards, so that the disk can take many at once
             sync(self.workspace.staged / name)
-        return names
+        return staged
 
     def assemble(self, config: EncodeConfig, advance: Callable[[], None]) -> None:
         """A result is deleted only when no record needs it, or once it has been staged for each that does."""
@@ -115,10 +115,6 @@ class FolderWriter(Writer):
             (self.workspace.staged / name).unlink()
         with suppress(OSError):  # it is not there, or it holds something else
             self.workspace.staged.rmdir()
-
-    @cached_property
-    def _ignores_case(self) -> bool:
-        return ignores_case(self.workspace.scratch)
 
     def _root(self) -> Path:
         """The folder that has the output's files: OUTPUT, or a new one in the workspace."""
@@ -162,10 +158,9 @@ class FolderWriter(Writer):
         may_have_other_labels = config.kept_columns or not self._descriptions <= {config.description}
         if may_have_other_labels and not _has_labels_of(new, entry.record, config):
             result = self.reload(new.read_bytes(), entry.record, config)
-            relabelled = self.workspace.scratch / "result"
-            _write(relabelled, result)
-            sync(relabelled)
-            new = relabelled
+            new = self.workspace.scratch / "result"
+            _write(new, result)
+            sync(new)
         if new == path:
             return
         if not os.path.lexists(path):

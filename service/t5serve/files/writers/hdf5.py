@@ -17,13 +17,14 @@ from t5serve.files.results import DESCRIPTION, TENSOR_NAMES, EncodeConfig, Label
 from t5serve.files.writers.names import hdf5_name
 from t5serve.files.writers.single_file import SingleFileWriter
 
-LIBRARY_ERRORS = (OSError, KeyError, RuntimeError, TypeError, AttributeError)
 MAX_CPU_SECONDS_PER_ENTRY = 3
 TEXT = h5py.string_dtype()
 SCALAR = h5s.create(h5s.SCALAR)
 
 
 class Hdf5Writer(SingleFileWriter):
+    LIBRARY_ERROR = RuntimeError
+
     def names(self, id: str) -> list[str]:
         return [hdf5_name(id)]
 
@@ -60,17 +61,13 @@ def _write_entry(file: h5py.File, result: StoredResult) -> None:
 
 
 def _read_file(path: Path) -> Iterator[tuple[Labels, Tensors]]:
-    with path.open("rb") as raw:
-        try:
-            with h5py.File(raw) as file:
-                shared_labels = _read_attributes(file)
-                _require(shared_labels.keys() <= {DESCRIPTION})
-                for name in file:
-                    labels, tensors = _read_entry(file, name)
-                    _require(DESCRIPTION not in labels)
-                    yield labels | shared_labels, tensors
-        except LIBRARY_ERRORS as error:
-            raise ValueError("The file cannot be read as a job's.") from error
+    with path.open("rb") as raw, h5py.File(raw) as file:
+        shared_labels = _read_attributes(file)
+        _require(shared_labels.keys() <= {DESCRIPTION})
+        for name in file:
+            labels, tensors = _read_entry(file, name)
+            _require(DESCRIPTION not in labels)
+            yield labels | shared_labels, tensors
 
 
 def _read_entry(file: h5py.File, name: str) -> tuple[Labels, Tensors]:

@@ -35,10 +35,11 @@ LABEL_TYPES = {"id": pyarrow.string(), "truncated": pyarrow.bool_(), "unknown_to
 CHECKSUMS = b"t5serve.checksums"  # the footer's key for their offset, and the bytes that stand there before them
 CHECKSUM_LENGTH = 32 + 1 + 8
 FOOTER_KEYS = {b"ARROW:schema", DESCRIPTION.encode(), CHECKSUMS}
-LIBRARY_ERRORS = (pyarrow.ArrowException, OSError, KeyError, TypeError, AttributeError)
 
 
 class ParquetWriter(SingleFileWriter):
+    LIBRARY_ERROR = pyarrow.ArrowException
+
     def write(self, path: Path, results: Iterable[StoredResult], config: EncodeConfig) -> None:
         kept_types = {name: common_type(partial(self._kept_values, name)) for name in config.kept_columns}
         batches = in_batches(results)
@@ -62,10 +63,7 @@ class ParquetWriter(SingleFileWriter):
 
     def read(self) -> Iterator[tuple[Labels, Tensors]]:
         with self.path.open("rb") as file, self.path.open("rb") as checksums:
-            try:
-                yield from _read_rows(pyarrow.parquet.ParquetFile(file, pre_buffer=False), checksums)
-            except LIBRARY_ERRORS as error:
-                raise ValueError("The file cannot be read as a job's.") from error
+            yield from _read_rows(pyarrow.parquet.ParquetFile(file, pre_buffer=False), checksums)
 
     def _kept_values(self, name: str) -> Iterator[Any]:
         return (entry.record.kept[name] for entry in self.index.entries())

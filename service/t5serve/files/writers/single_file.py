@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 from t5serve.files.disk import PRIVATE_FILE, copy_permissions, file_checksum, flush, open_private, set_mode, sync
 from t5serve.files.results import EncodeConfig, Labels, StoredResult, Tensors
@@ -21,6 +21,7 @@ OVERHEAD_BYTES = 1000  # of a result's objects, beside its tensors
 
 class SingleFileWriter(Writer):
     COPIES_RESULTS = True
+    LIBRARY_ERROR: ClassVar[type[Exception]]  # beside the built-in errors that a damaged file causes
 
     _checked_version: tuple[int, int] | None = None
 
@@ -44,7 +45,7 @@ class SingleFileWriter(Writer):
         try:
             for number, (labels, tensors) in enumerate(self.read()):
                 yield str(number), self.load_result(labels, tensors)
-        except ValueError:
+        except (ValueError, OSError, KeyError, TypeError, AttributeError, self.LIBRARY_ERROR):
             raise self._changed() from None
 
     def read_staged(self) -> Generator[LocatedResult, None, None]:
@@ -60,22 +61,23 @@ class SingleFileWriter(Writer):
                 start = log.tell()
             log.truncate(end)
 
-    def stage(self, results: list[StoredResult]) -> list[str]:
-        locations = []
+    def stage(self, results: list[StoredResult]) -> list[LocatedResult]:
+        staged = []
         with open_private(self.workspace.log, "ab") as log:
             for result in results:
-                locations.append(str(log.tell()))
+                staged.append((str(log.tell()), result))
                 pieces = pack(result)
                 log.write(sum(map(len, pieces)).to_bytes(SIZE_BYTES, "little"))
                 log.writelines(pieces)
             flush(log)
-        return locations
+        return staged
 
     def assemble(self, config: EncodeConfig, advance: Callable[[], None]) -> None:
+        self._require_same_version()
         # The input's order may have changed, and unlike the old output, the log can be read in any order.
-        staying = (result for location, result in self._read_output_again() if self.index.needs_staging(location))
+        staying = (result for location, result in self.read_output() if self.index.needs_staging(location))
         for batch in in_batches(staying):
-            for location, result in zip(self.stage(batch), batch, strict=True):
+            for location, result in self.stage(batch):
                 self.index.add_result(result, location, is_staged=True)
         self._assembled.touch(PRIVATE_FILE)
         self.write(self._assembled, self._read_entries(config, advance), config)
@@ -121,10 +123,6 @@ class SingleFileWriter(Writer):
             raise self._changed()
         recorded.append(checksum)
         self._checked_version = version
-
-    def _read_output_again(self) -> Iterator[LocatedResult]:
-        self._require_same_version()
-        return self.read_output()
 
     def _read_entries(self, config: EncodeConfig, advance: Callable[[], None]) -> Iterator[StoredResult]:
         with open_private(self.workspace.log, "a+b") as log:

@@ -51,8 +51,7 @@ class Writer(ABC):
         """Yield the staged results, without those that a kill has left half written."""
 
     @abstractmethod
-    def stage(self, results: list[StoredResult]) -> list[str]:
-        """Put results on disk, and return their locations."""
+    def stage(self, results: list[StoredResult]) -> list[LocatedResult]: ...
 
     @abstractmethod
     def assemble(self, config: EncodeConfig, advance: Callable[[], None]) -> None:
