@@ -1,5 +1,6 @@
 """Without --overwrite, the job replaces only what is exactly as a job wrote it. It exposes nothing."""
 
+import json
 import os
 import shutil
 import signal
@@ -155,6 +156,24 @@ def test_a_changed_rejects_file_is_safe(run, tmp_path):
     assert "out.rejects.jsonl is not as a job wrote it" in run("out", "--update").log
     assert rejects.read_text() == content
     assert run("out", "--overwrite").status == 0 and not rejects.exists()
+
+
+def test_a_mended_rejects_file_is_safe_as_the_input(run, tiny_bundle, write_jsonl, tmp_path):
+    assert run("out", ids="aba").status == 3
+    mended = write_jsonl([("c", "the cat")], "out.rejects.jsonl")
+    content = mended.read_text()
+    assert "is the input" in run_job(mended, "-o", tmp_path / "out", "--model", tiny_bundle, "--overwrite").log
+    assert mended.read_text() == content
+
+
+def test_a_note_in_the_state_is_safe(run, tmp_path):
+    run("out")
+    state = tmp_path / "out.job.json"
+    content = json.dumps(json.loads(state.read_text()) | {"note": "precious"})
+    state.write_text(content)
+    for flags in ([], ["--update"]):
+        assert "out.job.json was edited" in run("out", *flags).log
+        assert state.read_text() == content
 
 
 def mode_of(path):

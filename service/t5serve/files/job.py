@@ -50,8 +50,6 @@ class FileJob:
     mode: Mode
 
     def __post_init__(self) -> None:
-        if self.output.exists() and self.output.samefile(self.input.path):
-            raise SetupError(f"{self.output} is the input. Choose another --output.")
         if self.input.is_fasta and "pad_to" in self.options:
             raise SetupError("--pad-to does not go with FASTA, whose encodings have one row for each residue.")
         for name in self.input.options.keep_columns:

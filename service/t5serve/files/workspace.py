@@ -6,6 +6,7 @@ OUTPUT.rejects.jsonl    The finished job's rejects.
 OUTPUT.lock             Locked while a job runs.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -67,6 +68,9 @@ class Workspace:
 
     @contextmanager
     def open(self) -> Iterator[None]:
+        for path in (self.output, self.rejects):
+            if path.exists() and path.samefile(self._input):
+                raise SetupError(f"{path} is the input, and the job would replace it. Choose another --output.")
         self.output.parent.mkdir(parents=True, exist_ok=True)
         with self._locked():
             self._read_states()
@@ -176,9 +180,13 @@ def _read_state(path: Path) -> JobState | None:
     if not os.path.lexists(path):
         return None
     if path.is_file():
+        content = path.read_bytes()
         with suppress(ValidationError):
-            return JobState.model_validate_json(path.read_bytes())
-    raise SetupError(f"{path} is damaged, from a newer t5serve, or not a job's. Move it away, or delete it.")
+            state = JobState.model_validate_json(content)
+            # An entry that the state lacks would be lost with the next write. Format 1 had two that no job needs.
+            if state.format_version == 1 or state.model_dump(exclude_unset=True) == json.loads(content):
+                return state
+    raise SetupError(f"{path} was edited or is damaged, from a newer t5serve, or not a job's. Move it, or delete it.")
 
 
 def _name_taken(path: Path) -> SetupError:
