@@ -140,10 +140,10 @@ class Methods(Backend):
     ) -> Generator[Any, None, None]:
         try:
             options, inputs, count = split_arguments(arguments)
+            stream = Stream(self, route, options, inputs, count=count)
         except InvalidValue as invalid:
             raise self._invalid_value(str(invalid), invalid.name) from None
         with ExitStack() as stack:
-            stream = Stream(self, route, options, inputs, count=count)
             outcomes: Iterable[Any] = stack.enter_context(closing(stream.outcomes()))
             if progress:
                 from tqdm.auto import tqdm  # it takes a while to find out whether this is a notebook

@@ -36,7 +36,7 @@ def _find_calling_pipeline(encoder: object) -> tuple[Any, str] | None:
     """The pipeline and its name for the encoder. A pipeline tells its components nothing, so the stack is searched."""
     frame = inspect.currentframe()
     while frame is not None:
-        caller = frame.f_locals.get("self") if _may_be_a_pipelines(frame) else None
+        caller = frame.f_locals.get("self") if _may_be_pipeline_frame(frame) else None
         for name, component in getattr(caller, "__dict__", {}).items():
             # torch.compile wraps a module, and keeps it as _orig_mod.
             if name.startswith("text_encoder") and getattr(component, "_orig_mod", component) is encoder:
@@ -45,7 +45,7 @@ def _find_calling_pipeline(encoder: object) -> tuple[Any, str] | None:
     return None
 
 
-def _may_be_a_pipelines(frame: FrameType) -> bool:
-    """Other frames' locals are not read: before Python 3.13, that keeps them alive even after a `del`."""
+def _may_be_pipeline_frame(frame: FrameType) -> bool:
+    """Whether to read a frame's locals. Before Python 3.13, that keeps them alive even after a `del`."""
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     return package in PIPELINE_PACKAGES or frame.f_code.co_name == "encode_prompt"

@@ -50,7 +50,7 @@ class TokenizeResult(Result):
 class EncodeResult(TokenizeResult):
     """The tensors of a text of n tokens."""
 
-    truncated: bool = always("Whether the text was cut.")
+    truncated: bool = always("Whether the text was truncated.")
     attention_mask: list[int] | None = on_request("0 on pads. With `pad_to` or `attention_mask`.", "[n]")
     encoding: Tensor | None = on_request("Without `pooling`, or with `keep_encoding`.", "[n][d_model]")
     embedding: Tensor | None = on_request("With `pooling` or `window`.", "[d]")
@@ -75,7 +75,7 @@ class EncodeResult(TokenizeResult):
 class DecodeResult(TokenizeResult):
     """Row i is the step that predicts target token i, of m. `tokens`, `input_ids` and `offsets` are the source's."""
 
-    truncated: bool = always("Whether the source was cut.")
+    truncated: bool = always("Whether the source was truncated.")
     target_tokens: list[str] = always("The target's tokens.", "[m]")
     target_ids: list[int] = always("Their ids.", "[m]")
     text: str = always("The target's tokens as text, without special ones.")

@@ -48,17 +48,12 @@ class Stream:
         inputs: Iterable[Entries],
         count: int | None = None,
     ) -> None:
-        """`count` is the number of inputs, if it is known."""
+        """`count` is the number of inputs, if it is known. Raises `InvalidValue` for an option."""
         self._backend = backend
         self._route = route
         shared = dict(options)
         edits = self._plain_edits(shared.pop("edits")) if isinstance(shared.get("edits"), list) else None
-        self._options = {}
-        try:
-            for name, value in shared.items():
-                self._options[name] = to_plain(name, value)
-        except InvalidValue as invalid:
-            raise backend._invalid_value(str(invalid), invalid.name) from None
+        self._options = {name: to_plain(name, value) for name, value in shared.items()}
         self._edits = None
         if edits and ("text" in options or "input_ids" in options):  # the inputs are this one source's targets
             self._options["edits"] = edits

@@ -1,7 +1,6 @@
 """For int8: run the model on some texts, and measure how large each input channel of each linear layer is."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -20,37 +19,33 @@ from t5serve_export.model.blocks import Stack
 from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder
 from t5serve_export.progress import step
+from t5serve_export.streaming import stream_weights
 from t5serve_export.verify.samples import PROSE
 
 Weights = Mapping[str, Tensor]
 InputSizes = dict[str, Tensor]  # by linear layer, [depth]
 
-MOST_TOKENS = 64  # in one text
+MAX_TOKENS = 64  # in one text
 RANDOM_LENGTHS = (8, 16, 32, 64)
 
 
-@dataclass(frozen=True)
-class Calibration:
-    encoder: InputSizes = field(default_factory=dict)
-    decoder: InputSizes = field(default_factory=dict)
-
-
-def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights) -> Calibration:
-    """Measure the inputs of an int8 model's layers. The bundle needs only its tokenizers and its bias."""
+def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights) -> tuple[InputSizes, InputSizes]:
+    """Measure the layers' inputs in an int8 encoder and decoder. The bundle needs only its tokenizers and bias."""
     manifest = bundle.manifest
-    found = Calibration()
+    encoder_sizes: InputSizes = {}
+    decoder_sizes: InputSizes = {}
     if manifest.precision != "int8":
-        return found
+        return encoder_sizes, decoder_sizes
     with step("Calibrating"):
         arch = manifest.architecture
-        graph = _measuring(Encoder, arch, encoder_weights, found.encoder)
+        graph = _with_hooks(Encoder, arch, encoder_weights, encoder_sizes)
         sources = [EncoderInput(ids) for ids in _sample_ids(Tokenizer(bundle), arch.max_length)]
         outputs = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), tiling=None).run(sources)
         if manifest.decoding is None:
-            return found
+            return encoder_sizes, decoder_sizes
 
         arch = manifest.decoding.architecture
-        graph = _measuring(Decoder, arch, decoder_weights, found.decoder)
+        graph = _with_hooks(Decoder, arch, decoder_weights, decoder_sizes)
         decoder = DecoderGraph(graph, arch, read_bias(bundle, "decoder", arch), tiling=None)
         steps = []
         for output, target in zip(outputs, _sample_ids(Tokenizer(bundle, target=True), arch.max_length), strict=True):
@@ -58,7 +53,7 @@ def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights
             shifted = np.append(manifest.decoding.start_id, target[:-1])
             steps.append(DecoderInput(cache, 0, shifted, output["encoding"], target[:, None]))
         decoder.run(steps)
-    return found
+    return encoder_sizes, decoder_sizes
 
 
 def _sample_ids(tokenizer: Tokenizer, max_length: int | None) -> list[Integers]:
@@ -67,36 +62,21 @@ def _sample_ids(tokenizer: Tokenizer, max_length: int | None) -> list[Integers]:
     generator = np.random.default_rng(0)
     for length in RANDOM_LENGTHS:
         texts.append(np.append(generator.integers(tokenizer.vocab_size, size=length), texts[0][-1]))
-    num_kept = min(MOST_TOKENS, (max_length or MOST_TOKENS) - 1)
+    num_kept = min(MAX_TOKENS, (max_length or MAX_TOKENS) - 1)
     return [np.append(ids[:-1][:num_kept], ids[-1]) for ids in texts]
 
 
-def _measuring(kind: type[Encoder | Decoder], arch: Architecture, weights: Weights, sizes: InputSizes) -> TorchGraph:
-    """A model whose linear layers note their inputs in `sizes`. It holds one module's weights at a time."""
+def _with_hooks(kind: type[Encoder | Decoder], arch: Architecture, weights: Weights, sizes: InputSizes) -> TorchGraph:
+    """A model whose linear layers record the size of their inputs in `sizes`."""
     with torch.device("meta"):
         model: Stack = kind(arch)
+    stream_weights(model, weights.__getitem__)
     for name, module in model.named_modules():
-        if list(module.parameters(recurse=False)):
-            module.register_forward_pre_hook(partial(_read_weights, weights, name))
-            module.register_forward_hook(_drop_weights)
         if isinstance(module, nn.Linear):
-            module.register_forward_pre_hook(partial(_note_sizes, sizes, name))
+            module.register_forward_pre_hook(partial(_record_sizes, sizes, name))
     return TorchGraph(model)
 
 
-def _read_weights(weights: Weights, module_name: str, module: nn.Module, _inputs: object) -> None:
-    for name, _ in list(module.named_parameters()):
-        weight = weights[f"{module_name}.{name}"]
-        if not isinstance(module, nn.Embedding):  # of a table, only the rows that are looked up are converted
-            weight = weight.float()
-        setattr(module, name, nn.Parameter(weight, requires_grad=False))
-
-
-def _drop_weights(module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-    module.to("meta")
-    return output.float()
-
-
-def _note_sizes(sizes: InputSizes, name: str, _module: nn.Module, inputs: tuple[Tensor]) -> None:
+def _record_sizes(sizes: InputSizes, name: str, _module: nn.Module, inputs: tuple[Tensor]) -> None:
     """Record each channel's size. Every token counts alike, however large, since it gets a scale of its own."""
     sizes[name] = nn.functional.normalize(inputs[0], dim=1).square().mean(dim=0).sqrt()

@@ -7,14 +7,13 @@ from t5serve.bundle.manifest import FORMAT_VERSION, Manifest
 from t5serve.bundle.options import ExportOptions
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import open_session
-from t5serve_export.calibration import calibrate
 from t5serve_export.checkpoint.loader import Checkpoint
 from t5serve_export.checkpoint.tokenizer import describe_tokenizer, save_tokenizer
 from t5serve_export.checkpoint.weights import save_bias, save_modules, stack_weights
 from t5serve_export.progress import note, step
-from t5serve_export.stacks import open_unfinished, write_decoder, write_encoder
+from t5serve_export.stacks import open_unfinished, write_decoder, write_stacks
 from t5serve_export.verify.check import check_bundle
-from t5serve_export.verify.decoder_check import DecoderTooRough
+from t5serve_export.verify.decoder_check import DecoderAccuracyError
 from t5serve_export.verify.reference import Reference, run_reference
 
 
@@ -28,19 +27,18 @@ def write_bundle(options: ExportOptions, checkpoint: Checkpoint, folder: Path) -
     manifest = _build_manifest(options, checkpoint)
     save_bias(checkpoint, folder / bundle.BIAS)
     save_modules(checkpoint, folder / bundle.MODULES)
-    calibration = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
-    write_encoder(manifest, encoder_weights, calibration, folder)
-    if checkpoint.decoding:
-        manifest = write_decoder(manifest, decoder_weights, options.precision, calibration, folder)
+    write_stacks(manifest, encoder_weights, decoder_weights, folder)
 
     with step("Running transformers"):
         reference = run_reference(checkpoint)
     try:
         manifest = _check(manifest, reference, folder)
-    except DecoderTooRough as cause:
+    except DecoderAccuracyError as cause:
         note(f"{cause} So it stays in fp32.")
-        manifest = write_decoder(manifest, decoder_weights, "fp32", calibration, folder)
-        manifest = _check(manifest, reference, folder)
+        assert manifest.decoding
+        decoding = manifest.decoding.model_copy(update={"precision": "fp32"})
+        write_decoder(decoding, decoder_weights, {}, folder)
+        manifest = _check(manifest.model_copy(update={"decoding": decoding}), reference, folder)
     bundle.write_manifest(folder, manifest)
     return manifest
 

@@ -1,40 +1,37 @@
 """Write an encoder's or a decoder's graph and weights into a new bundle, wherever the weights come from."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from t5serve.bundle.folder import DECODER, ENCODER, Bundle, checksum
-from t5serve.bundle.manifest import Manifest, Precision
-from t5serve_export.calibration import Calibration
+from t5serve.bundle.manifest import Decoding, Manifest
+from t5serve_export.calibration import InputSizes, Weights, calibrate
 from t5serve_export.graph.write import write_stack
 from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder
 from t5serve_export.progress import step
 
 
-def write_encoder(manifest: Manifest, weights: Mapping[str, Tensor], calibration: Calibration, folder: Path) -> None:
+def write_stacks(manifest: Manifest, encoder_weights: Weights, decoder_weights: Weights, folder: Path) -> None:
+    """Write the encoder and any decoder, into a folder that has the tokenizers and the bias."""
+    encoder_sizes, decoder_sizes = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
     with step("Writing the encoder"):
         with torch.device("meta"):
             encoder = Encoder(manifest.architecture)
-        write_stack(encoder, weights, manifest.precision, calibration.encoder, folder, ENCODER)
+        write_stack(encoder, encoder_weights, manifest.precision, encoder_sizes, folder, ENCODER)
+    if manifest.decoding:
+        write_decoder(manifest.decoding, decoder_weights, decoder_sizes, folder)
 
 
-def write_decoder(
-    manifest: Manifest, weights: Mapping[str, Tensor], precision: Precision, calibration: Calibration, folder: Path
-) -> Manifest:
-    """Write the decoder, in place of any that the folder has. Returns the manifest with its precision."""
-    assert manifest.decoding
+def write_decoder(decoding: Decoding, weights: Weights, input_sizes: InputSizes, folder: Path) -> None:
+    """Write the decoder, in place of any that the folder has."""
     with step("Writing the decoder"):
         with torch.device("meta"):
-            decoder = Decoder(manifest.decoding.architecture)
+            decoder = Decoder(decoding.architecture)
         for name in DECODER:
             (folder / name).unlink(missing_ok=True)
-        write_stack(decoder, weights, precision, calibration.decoder, folder, DECODER)
-    decoding = manifest.decoding.model_copy(update={"precision": precision})
-    return manifest.model_copy(update={"decoding": decoding})
+        write_stack(decoder, weights, decoding.precision, input_sizes, folder, DECODER)
 
 
 def open_unfinished(manifest: Manifest, folder: Path) -> Bundle:

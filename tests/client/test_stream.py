@@ -1,4 +1,4 @@
-"""How a call is cut into requests, against a backend whose result for a text is that text."""
+"""How a call is split into requests, against a backend whose result for a text is that text."""
 
 import itertools
 import random
@@ -61,7 +61,7 @@ def test_long_texts_now_and_then_do_not_keep_requests_small():
     assert len(backend.requests) < 20 * 60
 
 
-def test_each_refusal_takes_its_inputs_place_and_has_the_callers_index():
+def test_each_error_replaces_its_inputs_result_and_has_the_callers_index():
     texts = list(map(str, range(2000)))
     faults = {0: "bad", 700: "bad", 701: None, 702: "x" * 9000, 1500: "half \ud83d", 1999: "bad"}
     for index, text in faults.items():
@@ -80,7 +80,7 @@ def test_a_text_that_fails_in_inference_is_found():
     assert (before, failed.index, after) == ("a", 1, "b")
 
 
-def test_many_refusals_do_not_send_the_rest_again_each_time():
+def test_many_errors_do_not_send_the_rest_again_each_time():
     backend = Echo()
     assert [error.index for error in outcomes(backend, ["bad"] * 512)] == list(range(512))
     assert sum(map(len, backend.requests)) < 10 * 512

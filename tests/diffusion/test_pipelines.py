@@ -84,7 +84,7 @@ def test_it_draws_the_same_if_every_layer_may_take_a_basis_of_the_pads(
 
 def test_flux_draws_the_same_with_a_t5_that_is_wide_enough_for_a_basis_of_the_pads(bundle_of, tmp_path):
     sizes = SIZES | {"d_model": 1024, "d_ff": 2816, "num_layers": 1}
-    assert pad_basis.layer_gains(sizes["d_model"], sizes["d_ff"])
+    assert pad_basis.layer_benefits(sizes["d_model"], sizes["d_ff"])
     folder = save_flux(tmp_path / "wide", sizes)
     pipeline = DiffusionPipeline.from_pretrained(folder)
     expected = draw("flux", pipeline)

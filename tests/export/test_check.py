@@ -12,7 +12,7 @@ from t5serve.errors import SetupError
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import open_session
 from t5serve_export.verify.check import check_bundle
-from t5serve_export.verify.decoder_check import DecoderTooRough
+from t5serve_export.verify.decoder_check import DecoderAccuracyError
 from t5serve_export.verify.reference import run_reference
 from tests.export.helpers import open_checkpoint
 from tests.support.checkpoints import save_cross_encoder
@@ -70,7 +70,7 @@ def test_a_difference_is_caught(bundle_of, tiny_checkpoint, reference, precision
 
 
 @pytest.mark.parametrize(
-    ("precision", "error", "raised"), [("fp32", 0.002, SetupError), ("int8", 0.2, DecoderTooRough)]
+    ("precision", "error", "raised"), [("fp32", 0.002, SetupError), ("int8", 0.2, DecoderAccuracyError)]
 )
 def test_a_decoders_difference_is_caught(bundle_of, tiny_checkpoint, precision, error, raised):
     reference = reference_of(tiny_checkpoint, decoder=True)

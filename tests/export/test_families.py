@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.loader import fetch_checkpoint
-from t5serve_export.checkpoint.tensor_files import read_tensors
+from t5serve_export.checkpoint.tensor_files import open_tensors
 from tests.support.checkpoints import prose, save_byt5, save_codet5, save_mt5, save_prot_t5, save_t5, save_umt5
 from tests.support.reference import assert_close, plain_reference
 from tests.support.serving import encode, error_of, in_process
@@ -118,7 +118,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
 
     torch.save({"shared.weight": Payload()}, tmp_path / "pytorch_model.bin")
     with pytest.raises(SetupError, match="Cannot read the weights"):
-        read_tensors([tmp_path / "pytorch_model.bin"])
+        open_tensors([tmp_path / "pytorch_model.bin"])
     assert not (tmp_path / "ran").exists()
 
 

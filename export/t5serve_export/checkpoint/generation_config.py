@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from t5serve.bundle.manifest import Decoding
+from t5serve.bundle.manifest import Decoding, Precision
 from t5serve.errors import SetupError
 from t5serve_export import progress
 from t5serve_export.checkpoint.families.family import Family
@@ -44,7 +44,9 @@ class _Generation(BaseModel):
     suppress_tokens: list[int] | None = None
 
 
-def read_decoding(family: Family, config: dict[str, Any], generation_config: dict[str, Any]) -> Decoding:
+def read_decoding(
+    family: Family, config: dict[str, Any], generation_config: dict[str, Any], precision: Precision
+) -> Decoding:
     if family.decoder is None:
         raise SetupError(f"A {config['model_type']} model has no decoder. Leave out --decoder.")
     entries = config | generation_config
@@ -71,6 +73,7 @@ def read_decoding(family: Family, config: dict[str, Any], generation_config: dic
         end_ids = [end_ids]
     return Decoding(
         architecture=family.decoder.read(config),
+        precision=precision,
         start_id=start_id,
         end_ids=end_ids,
         banned_ids=banned_ids,

@@ -264,7 +264,7 @@ def _read_architecture(
     try:
         architecture = family.encoder.read(config)
         if options.decoder:
-            return architecture, read_decoding(family, config, generation_config)
+            return architecture, read_decoding(family, config, generation_config, options.precision)
         return architecture, None
     except ValidationError as error:
         raise validation_error(config_path, error) from None

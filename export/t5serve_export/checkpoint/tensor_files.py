@@ -63,10 +63,6 @@ def read_metadata(file: Path) -> dict[str, str]:
         return opened.metadata() or {}
 
 
-def read_tensors(files: list[Path]) -> dict[str, Tensor]:
-    return {name: tensor.read() for name, tensor in open_tensors(files).items()}
-
-
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     """Write a safetensors file. The library's `save_file` would make one that only its owner can read."""
     contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}

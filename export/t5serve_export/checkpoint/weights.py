@@ -12,7 +12,7 @@ from t5serve_export.checkpoint.families.family import StackFormat
 from t5serve_export.checkpoint.loader import Checkpoint
 from t5serve_export.checkpoint.sentence_modules import SentenceFiles
 from t5serve_export.checkpoint.state_dict import StackName, to_state_dict
-from t5serve_export.checkpoint.tensor_files import LazyTensor, read_tensors, save_tensors
+from t5serve_export.checkpoint.tensor_files import LazyTensor, open_tensors, save_tensors
 from t5serve_export.model.buckets import bucket_lookup
 
 
@@ -84,7 +84,7 @@ def _read_dense_modules(sentence: SentenceFiles, d_model: int) -> dict[str, Tens
     tensors = {}
     width = d_model * len(sentence.model.pooling)
     for index, file in sentence.dense_files.items():
-        dense = read_tensors([file])
+        dense = {name: tensor.read() for name, tensor in open_tensors([file]).items()}
         weight = dense.get("linear.weight")
         if weight is None or weight.shape[1] != width:
             raise SetupError(f"{file} is not a Dense module for vectors of {width} numbers.")

@@ -75,10 +75,10 @@ class GraphBuilder:
         """Declare that two values have one shape. Only then does onnxruntime work in place."""
         self._in_place.append((before, after, element_type, width))
 
-    def stock(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        return self.stock_with_outputs(op_type, inputs, 1, **attributes)[0]
+    def op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        return self.op_with_outputs(op_type, inputs, 1, **attributes)[0]
 
-    def stock_with_outputs(self, op_type: str, inputs: Sequence[str], num_outputs: int, **attributes: Any) -> list[str]:
+    def op_with_outputs(self, op_type: str, inputs: Sequence[str], num_outputs: int, **attributes: Any) -> list[str]:
         name = f"{op_type}_{len(self._nodes)}"
         outputs = [f"{name}_{index}" for index in range(num_outputs)]
         self._nodes.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
@@ -87,7 +87,7 @@ class GraphBuilder:
     def call(self, function: Function, inputs: Sequence[str], num_outputs: int = 1, **attributes: Any) -> list[str]:
         self._functions[function] = None
         attributes |= {"domain": DOMAIN, "overload": overload(function)}
-        return self.stock_with_outputs(type(function).__name__, inputs, num_outputs, **attributes)
+        return self.op_with_outputs(type(function).__name__, inputs, num_outputs, **attributes)
 
     def build(self, outputs: Mapping[str, str], weights: Sequence[TensorProto], arithmetic: int) -> ModelProto:
         """Make the ONNX model. `outputs` maps each output's name to its value."""

@@ -16,8 +16,8 @@ ROTATION_DEPTH = 128
 SCALE_DEPTH = 256
 
 # A channel that is quiet on the calibration's texts may be loud on others, so it counts as this share of the mean.
-LEAST_INPUT_SIZE = 0.3
-LEAST_WEIGHT_SIZE = 0.05
+MIN_INPUT_SIZE = 0.3
+MIN_WEIGHT_SIZE = 0.05
 COLUMNS_AT_ONCE = 16 * COLUMN_MULTIPLE  # a whole layer can take gigabytes in float32
 
 
@@ -40,8 +40,8 @@ def round_to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
 def choose_smoothing(weight: Tensor, input_sizes: Tensor) -> Tensor:
     """A factor for each input channel, after which its inputs and its weights are equally large. [parts * 256]"""
     squares = sum(columns.float().square().sum(dim=0) for columns in weight.split(COLUMNS_AT_ONCE))
-    weight_sizes = _relative(torch.as_tensor(squares).sqrt()).clamp(min=LEAST_WEIGHT_SIZE)
-    smoothing = (weight_sizes / _relative(input_sizes).clamp(min=LEAST_INPUT_SIZE)).sqrt()
+    weight_sizes = _relative(torch.as_tensor(squares).sqrt()).clamp(min=MIN_WEIGHT_SIZE)
+    smoothing = (weight_sizes / _relative(input_sizes).clamp(min=MIN_INPUT_SIZE)).sqrt()
     return nn.functional.pad(smoothing, (0, -len(smoothing) % SCALE_DEPTH), value=1)
 
 

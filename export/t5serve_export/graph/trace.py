@@ -86,7 +86,7 @@ def _merge_projections(model: nn.Module, attention: fx.Node) -> None:
         for index, tap in enumerate(taps):
             tap.replace_all_uses_with(graph.call_function(operator.getitem, (thirds, index)))
             graph.erase_node(tap)
-    queries.update_kwarg("beside", (str(keys.target), str(values.target)))
+    queries.update_kwarg("merged", (str(keys.target), str(values.target)))
     attention.args = (queries, None, None, *attention.args[3:])
     graph.erase_node(keys)
     graph.erase_node(values)
@@ -94,8 +94,8 @@ def _merge_projections(model: nn.Module, attention: fx.Node) -> None:
 
 def merged_layers(linear: fx.Node) -> list[str]:
     """The names of the linear layers that a step runs as one."""
-    beside: Any = linear.kwargs.get("beside", ())
-    return [str(linear.target), *beside]
+    others: Any = linear.kwargs.get("merged", ())
+    return [str(linear.target), *others]
 
 
 def take_thirds(merged: Tensor, *rows: Tensor) -> list[Tensor]:

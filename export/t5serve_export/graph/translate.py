@@ -54,12 +54,12 @@ class Translator:
             case nn.Linear():
                 return self._linear(step, module, x, folded)
             case nn.Embedding():
-                return self._graph.stock("Cast", self._graph.stock("Gather", name, x), to=FLOAT)
+                return self._graph.op("Cast", self._graph.op("Gather", name, x), to=FLOAT)
             case nn.RMSNorm():
-                return self._graph.stock("RMSNormalization", x, f"{name}.weight", epsilon=module.eps)
+                return self._graph.op("RMSNormalization", x, f"{name}.weight", epsilon=module.eps)
             case nn.LayerNorm():
                 weights = [f"{name}.weight", f"{name}.bias"]
-                return self._graph.stock("LayerNormalization", x, *weights, epsilon=module.eps)
+                return self._graph.op("LayerNormalization", x, *weights, epsilon=module.eps)
         raise NotImplementedError(f"{module} has no form in the graph")
 
     def _linear(self, step: fx.Node, module: nn.Linear, x: str, folded: Mapping[str, Any]) -> str | list[str]:
@@ -73,7 +73,7 @@ class Translator:
         ]
 
         is_gate = any(user.kwargs.get("gate") is step for user in step.users)
-        reads_gated_product = "gate" in _maker_of(step.all_input_nodes[0]).kwargs
+        reads_gated_product = "gate" in _producer_of(step.all_input_nodes[0]).kwargs
         linear = functions.Linear(
             int8=scales != ABSENT,
             fills_panels=width % COLUMN_MULTIPLE == 0,
@@ -127,8 +127,8 @@ class Translator:
         if not isinstance(self._model, Encoder):
             return ABSENT
         pad_ranges = self._graph.input(pad_basis.PAD_RANGES)
-        gains = pad_basis.model_gains(self._model.arch) and pad_basis.layer_gains(depth, width)
-        return pad_ranges if gains else ABSENT
+        benefits = pad_basis.model_benefits(self._model.arch) and pad_basis.layer_benefits(depth, width)
+        return pad_ranges if benefits else ABSENT
 
     def _read_rows(self, layer: int) -> str:
         is_encoders_last = isinstance(self._model, Encoder) and layer == self._model.arch.num_layers - 1
@@ -152,31 +152,31 @@ class Translator:
             case packed.take_rows, (tensor, rows):
                 # Not a function, since it has no native kernel: onnxruntime runs a function's body after all native
                 # operators that are ready, which would keep every layer's tapped tensors alive to the end.
-                return graph.stock("Cast", graph.stock("Gather", tensor, rows), to=FLOAT)
+                return graph.op("Cast", graph.op("Gather", tensor, rows), to=FLOAT)
             case trace.take_thirds, _:
                 return graph.call(functions.TakeThirds(self._model.arch.attention_width), arguments, 3)
             case packed.write_rows, (cache, rows, first, second):
-                return graph.stock("ScatterND", cache, rows, graph.stock("Concat", first, second, axis=0))
+                return graph.op("ScatterND", cache, rows, graph.op("Concat", first, second, axis=0))
             case packed.average_rows, (tensor, rows, weights):
-                return graph.stock("MatMul", weights, graph.stock("Gather", tensor, rows))
+                return graph.op("MatMul", weights, graph.op("Gather", tensor, rows))
             case operator.add, (left, right):
-                return graph.stock("Add", left, right)
+                return graph.op("Add", left, right)
             case operator.mul, (tensor, number):
-                return graph.stock("Mul", tensor, graph.stock("Constant", value_float=float(number)))
+                return graph.op("Mul", tensor, graph.op("Constant", value_float=float(number)))
             case "float", (tensor,):
-                return graph.stock("Cast", tensor, to=FLOAT)
+                return graph.op("Cast", tensor, to=FLOAT)
             case torch.log_softmax, (tensor,):
-                return graph.stock("LogSoftmax", tensor, axis=keywords["dim"])
+                return graph.op("LogSoftmax", tensor, axis=keywords["dim"])
             case torch.gather, (tensor, axis, indices):
-                return graph.stock("GatherElements", tensor, indices, axis=axis)
+                return graph.op("GatherElements", tensor, indices, axis=axis)
             case torch.topk, (tensor, count):
-                return graph.stock_with_outputs("TopK", [tensor, count], 2)
+                return graph.op_with_outputs("TopK", [tensor, count], 2)
             case operator.getitem, (outputs, index):
                 return outputs[index]
         raise NotImplementedError(f"{target} has no form in the graph")
 
 
-def _maker_of(value: fx.Node) -> fx.Node:
+def _producer_of(value: fx.Node) -> fx.Node:
     """The step that computes a value, behind the site that may edit it."""
     if value.target is operator.getitem and value.all_input_nodes[0].target is packed.edit_and_take_rows:
         return value.all_input_nodes[0].all_input_nodes[0]

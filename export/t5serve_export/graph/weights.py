@@ -52,14 +52,13 @@ class WeightsFile:
         self._name = name
         self.initializers: list[TensorProto] = []
 
-    def add(self, name: str, tensor: Tensor) -> str:
+    def add(self, name: str, tensor: Tensor) -> None:
         self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-        place = {"location": self._name, "offset": self._file.tell(), "length": tensor.nbytes}
+        external_data = {"location": self._name, "offset": self._file.tell(), "length": tensor.nbytes}
         self._file.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
 
         initializer = TensorProto(name=name, data_type=ONNX_TYPES[tensor.dtype], dims=tensor.shape)
         initializer.data_location = TensorProto.EXTERNAL
-        for key, value in place.items():
+        for key, value in external_data.items():
             initializer.external_data.add(key=key, value=str(value))
         self.initializers.append(initializer)
-        return name

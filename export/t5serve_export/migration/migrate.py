@@ -8,19 +8,18 @@ import torch
 
 from t5serve.bundle import folder as bundle
 from t5serve.bundle.folder import Bundle, StackFiles
-from t5serve.bundle.manifest import FORMAT_VERSION, Manifest, Precision
+from t5serve.bundle.manifest import FORMAT_VERSION, Precision
 from t5serve.errors import SetupError
 from t5serve.runtime.options import DeviceOptions
 from t5serve.runtime.session import Session, open_session, probe_error
-from t5serve_export.calibration import calibrate
-from t5serve_export.graph.pad_basis import model_gains
+from t5serve_export.graph.pad_basis import model_benefits
 from t5serve_export.graph.write import write_graphs
 from t5serve_export.migration.stored_weights import stored_weights
 from t5serve_export.model.blocks import Stack
 from t5serve_export.model.decoder import Decoder
 from t5serve_export.model.encoder import Encoder
 from t5serve_export.progress import step
-from t5serve_export.stacks import open_unfinished, write_decoder, write_encoder
+from t5serve_export.stacks import open_unfinished, write_stacks
 from t5serve_export.verify.pad_check import check_pad_basis
 
 SAME_IN_EVERY_FORMAT = (bundle.TOKENIZER, bundle.TARGET_TOKENIZER, bundle.BIAS, bundle.MODULES)
@@ -38,7 +37,8 @@ def migrate(older: Bundle, folder: Path) -> None:
     changes = {"format_version": FORMAT_VERSION, "migrated_from": fingerprints}
     manifest = older.manifest.model_copy(update=changes)
     if older.manifest.format_version < 3:
-        _convert_weights(older, manifest, folder)
+        decoder_weights = stored_weights(older, "decoder") if manifest.decoding else {}
+        write_stacks(manifest, stored_weights(older, "encoder"), decoder_weights, folder)
     else:
         _keep_weights(older, folder)
 
@@ -47,19 +47,9 @@ def migrate(older: Bundle, folder: Path) -> None:
         session = open_session(migrated, DeviceOptions(device="cpu"))
         _check(migrated, session, older.folder)
         manifest = migrated.manifest
-        if model_gains(manifest.architecture):
+        if model_benefits(manifest.architecture):
             manifest = check_pad_basis(migrated, session, expected=None)
     bundle.write_manifest(folder, manifest)
-
-
-def _convert_weights(older: Bundle, manifest: Manifest, folder: Path) -> None:
-    """Read back the weights of format 1 or 2, and write them as an export does."""
-    encoder_weights = stored_weights(older, "encoder")
-    decoder_weights = stored_weights(older, "decoder") if manifest.decoding else {}
-    calibration = calibrate(open_unfinished(manifest, folder), encoder_weights, decoder_weights)
-    write_encoder(manifest, encoder_weights, calibration, folder)
-    if manifest.decoding:
-        write_decoder(manifest, decoder_weights, manifest.decoding.precision, calibration, folder)
 
 
 def _keep_weights(older: Bundle, folder: Path) -> None:

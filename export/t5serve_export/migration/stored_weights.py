@@ -54,8 +54,8 @@ def stored_weights(bundle: Bundle, stack: StackName) -> Mapping[str, Tensor]:
 
 def _read_initializer(initializer: TensorProto, weights_file: Path) -> Tensor:
     if initializer.external_data:
-        place = {entry.key: entry.value for entry in initializer.external_data}
-        content = np.fromfile(weights_file, np.uint8, count=int(place["length"]), offset=int(place["offset"]))
+        external = {entry.key: entry.value for entry in initializer.external_data}
+        content = np.fromfile(weights_file, np.uint8, count=int(external["length"]), offset=int(external["offset"]))
     else:
         content = np.frombuffer(initializer.raw_data, np.uint8).copy()
     return torch.from_numpy(content).view(TORCH_TYPES[initializer.data_type]).reshape(*initializer.dims)

@@ -51,14 +51,14 @@ def measure(result: EncodeResult, encoding: Floats, attentions: Floats) -> Token
     )
 
 
-def joined(by_text: list[TokenErrors]) -> TokenErrors:
+def concatenate(by_text: list[TokenErrors]) -> TokenErrors:
     fields = {}
     for name in vars(by_text[0]):
         fields[name] = np.concatenate([getattr(errors, name) for errors in by_text])
     return TokenErrors(**fields)
 
 
-def check_exact(errors: TokenErrors, largest_value: float) -> None:
+def check_fp32(errors: TokenErrors, largest_value: float) -> None:
     """Hold fp32 to its tolerance. That grows with the values, since some checkpoints' encodings are far above 1."""
     encoding_error = errors.largest.max()
     attention_error = errors.largest_attention.max()
@@ -69,10 +69,10 @@ def check_exact(errors: TokenErrors, largest_value: float) -> None:
         )
 
 
-def check_rounded(errors: TokenErrors, largest_value: float, precision: Precision) -> None:
+def check_reduced_precision(errors: TokenErrors, largest_value: float, precision: Precision) -> None:
     cosine = errors.cosine.mean()
     if not cosine >= MIN_MEAN_COSINE:
-        raise too_rough(precision, f"mean token cosine with fp32 is {cosine:.4f}, below {MIN_MEAN_COSINE}")
+        raise accuracy_error(precision, f"mean token cosine with fp32 is {cosine:.4f}, below {MIN_MEAN_COSINE}")
     bounds = [
         ("mean error in a token's encoding", errors.distance.mean(), MAX_MEAN_DISTANCE),
         ("largest error, as a share of its largest value,", errors.largest.max() / largest_value, MAX_ENCODING_ERROR),
@@ -80,7 +80,7 @@ def check_rounded(errors: TokenErrors, largest_value: float, precision: Precisio
     ]
     for name, error, limit in bounds:
         if not error <= limit:
-            raise too_rough(precision, f"{name} is {error:.0%}, above {limit:.0%}")
+            raise accuracy_error(precision, f"{name} is {error:.0%}, above {limit:.0%}")
 
 
 def check_pooled(ours: Floats, theirs: Floats, precision: Precision) -> None:
@@ -91,7 +91,7 @@ def check_pooled(ours: Floats, theirs: Floats, precision: Precision) -> None:
     else:
         distance = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
         if not distance <= MAX_POOLED_DISTANCE:
-            raise too_rough(precision, f"pooled vectors are {distance:.0%} off")
+            raise accuracy_error(precision, f"pooled vectors are {distance:.0%} off")
 
 
 def check_logits(ours: Floats, theirs: Floats, precision: Precision) -> None:
@@ -101,5 +101,5 @@ def check_logits(ours: Floats, theirs: Floats, precision: Precision) -> None:
         raise SetupError(f"In {precision} the cross-encoder's logits differ from transformers' by {error:.1e}.")
 
 
-def too_rough(precision: Precision, cause: str) -> SetupError:
+def accuracy_error(precision: Precision, cause: str) -> SetupError:
     return SetupError(f"In {precision} this model's {cause}. Use another --precision.")

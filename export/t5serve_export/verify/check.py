@@ -43,13 +43,13 @@ def verify(bundle: Bundle, session: Session, reference: Reference) -> Verificati
             logits = _rerank(engine) if reference.logits is not None else None
         except RequestError as error:
             raise SetupError(f"The exported model does not run. {error}") from None
-    errors = bounds.joined(by_text)
+    errors = bounds.concatenate(by_text)
 
     largest_value = float(np.abs(long.encodings).max())
     if precision == "fp32":
-        bounds.check_exact(errors, largest_value)
+        bounds.check_fp32(errors, largest_value)
     else:
-        bounds.check_rounded(errors, largest_value, precision)
+        bounds.check_reduced_precision(errors, largest_value, precision)
     embeddings = np.stack([np.asarray(result.embedding) for result in pooled])
     bounds.check_pooled(embeddings, short.embeddings, precision)
     if logits is not None and reference.logits is not None:
@@ -99,7 +99,7 @@ def _make_probe(session: Session, precision: Precision, batch: Batch) -> Probe:
         means.append(batch.encodings[index, :length].mean(axis=0).tolist())
     error = probe_error(session, Probe(input_ids=input_ids, means=means, tolerance=0))
     if not error <= bounds.MAX_POOLED_DISTANCE:
-        raise bounds.too_rough(precision, f"mean encoding is {error:.0%} off")
+        raise bounds.accuracy_error(precision, f"mean encoding is {error:.0%} off")
     # Another device rounds in another order. An overflow or a wrong kernel is off by far more.
     tolerance = 1e-3 if precision == "fp32" else max(0.05, 3 * error)
     return Probe(input_ids=input_ids, means=means, tolerance=tolerance)

@@ -9,7 +9,7 @@ import torch
 from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Floats
 from t5serve_export.checkpoint.loader import Checkpoint
-from t5serve_export.graph.pad_basis import model_gains
+from t5serve_export.graph.pad_basis import model_benefits
 from t5serve_export.verify.reference_pooling import count_prompt_tokens, pool_by_mean, pool_by_modules
 from t5serve_export.verify.samples import (
     DOCUMENTS,
@@ -32,7 +32,7 @@ MAX_SHORT_LENGTH = 48
 
 @dataclass(frozen=True)
 class Batch:
-    """Texts that were cut and padded to one length, and encoded together."""
+    """Texts that were truncated and padded to one length, and encoded together."""
 
     texts: list[str]
     max_length: int
@@ -44,7 +44,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Scored:
+class DecoderReference:
     """The decoder's result for TARGET."""
 
     encoding: Floats  # of SOURCE
@@ -58,7 +58,7 @@ class Reference:
     short: Batch
     long: Batch
     padded: Floats | None  # IMAGE_PROMPT's encoding, with its pads attended to, for a model that takes a basis of those
-    scored: Scored | None
+    scored: DecoderReference | None
     logits: Floats | None  # a cross-encoder's, for QUERY and each of DOCUMENTS
 
 
@@ -67,16 +67,16 @@ def run_reference(checkpoint: Checkpoint) -> Reference:
     model = load_streamed(checkpoint, checkpoint.family.encoder.reference)
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
     prompt = PROMPT if checkpoint.sentence else ""
-    max_length = check_length(checkpoint.architecture)
+    max_length = affordable_length(checkpoint.architecture)
     short = _encode(checkpoint, encoder, tokenizer, prompt, SHORT_TEXTS, min(max_length, MAX_SHORT_LENGTH))
     long = _encode(checkpoint, encoder, tokenizer, prompt, [LONG_TEXT], max_length)
-    padded = _encode_padded(encoder, tokenizer) if model_gains(checkpoint.architecture) else None
+    padded = _encode_padded(encoder, tokenizer) if model_benefits(checkpoint.architecture) else None
     scored = _score_target(checkpoint, tokenizer) if checkpoint.decoding else None
     logits = _score_pairs(checkpoint, tokenizer) if checkpoint.classifier else None
     return Reference(prompt, short, long, padded, scored, logits)
 
 
-def check_length(arch: Architecture) -> int:
+def affordable_length(arch: Architecture) -> int:
     affordable = math.isqrt(MAX_ATTENTION_VALUES // (arch.num_layers * arch.num_heads))
     return min(affordable, MAX_LENGTH, arch.max_length or MAX_LENGTH)
 
@@ -118,15 +118,15 @@ def _encode_padded(encoder: Any, tokenizer: Any) -> Floats:
     return encoding
 
 
-def _score_target(checkpoint: Checkpoint, tokenizer: Any) -> Scored:
+def _score_target(checkpoint: Checkpoint, tokenizer: Any) -> DecoderReference:
     assert checkpoint.decoding and checkpoint.family.decoder
     model = load_streamed(checkpoint, checkpoint.family.decoder.reference)
-    source = tokenizer(SOURCE, truncation=True, max_length=check_length(checkpoint.architecture)).input_ids
+    source = tokenizer(SOURCE, truncation=True, max_length=affordable_length(checkpoint.architecture)).input_ids
     target = tokenizer(text_target=TARGET, truncation=True, max_length=min(len(source), 40)).input_ids
     shifted = torch.tensor([[checkpoint.decoding.start_id, *target[:-1]]])
     output = model(torch.tensor([source]), decoder_input_ids=shifted, use_cache=False)
     logprobs = output.logits[0].log_softmax(dim=-1)[range(len(target)), target]
-    return Scored(output.encoder_last_hidden_state[0].numpy(), target, logprobs.numpy())
+    return DecoderReference(output.encoder_last_hidden_state[0].numpy(), target, logprobs.numpy())
 
 
 def _score_pairs(checkpoint: Checkpoint, tokenizer: Any) -> Floats:

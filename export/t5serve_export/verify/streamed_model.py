@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor, nn
 
@@ -13,13 +12,11 @@ from t5serve_export import progress
 from t5serve_export.checkpoint.families.family import standard_name
 from t5serve_export.checkpoint.loader import Checkpoint
 from t5serve_export.checkpoint.tensor_files import LazyTensor
+from t5serve_export.streaming import stream_weights
 
 
 def load_streamed(checkpoint: Checkpoint, class_name: str) -> Any:
-    """transformers' own model, built from the checkpoint's config, and run in float32.
-
-    Each module reads its weights just before it runs, and drops them afterwards.
-    """
+    """transformers' own model, built from the checkpoint's config, and run in float32."""
     model_class = getattr(transformers, class_name)
     config = model_class.config_class.from_dict(dict(checkpoint.config), attn_implementation="eager")
     config.output_attentions = config.output_hidden_states = False
@@ -27,13 +24,7 @@ def load_streamed(checkpoint: Checkpoint, class_name: str) -> Any:
     with _parameters_without_data():
         model = model_class(config)
 
-    for module_name, module in model.named_modules(remove_duplicate=False):
-        parameter_names = [name for name, _ in module.named_parameters(recurse=False)]
-        for name in parameter_names:
-            _set_parameter(module, name, _placeholder(getattr(module, name).shape))
-            saved_name = standard_name(f"{module_name}.{name}")
-            module.register_forward_pre_hook(partial(_read_parameter, checkpoint.tensors, saved_name))
-            module.register_forward_hook(partial(_drop_parameter, name))
+    stream_weights(model, partial(_read_parameter, checkpoint.tensors, model))
     _report_progress(model)
     if "final_logits_bias" in checkpoint.tensors and hasattr(model, "final_logits_bias"):
         model.final_logits_bias = checkpoint.tensors["final_logits_bias"].read().float()
@@ -63,29 +54,11 @@ def _parameters_without_data() -> Iterator[None]:
         yield
 
 
-def _read_parameter(tensors: dict[str, LazyTensor], saved_name: str, module: Any, _inputs: object) -> None:
-    name = saved_name.rpartition(".")[2]
-    if saved_name in tensors:
-        weight = tensors[saved_name].read()
-    elif saved_name == "lm_head.weight":  # tied
-        weight = tensors["decoder.embed_tokens.weight"].read()
-    else:
-        weight = module.create_weight()  # Marian's sinusoids, which checkpoints leave out
-    # A table can take gigabytes in float32, so only the rows that are looked up are converted.
-    if not isinstance(module, nn.Embedding) or weight.element_size() != 2:
-        weight = weight.float()
-    _set_parameter(module, name, weight)
-
-
-def _drop_parameter(name: str, module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-    _set_parameter(module, name, _placeholder(getattr(module, name).shape))
-    return output.float()
-
-
-def _placeholder(shape: torch.Size) -> Tensor:
-    """A tensor that takes no memory, but has the shape, type and device that transformers' code looks at."""
-    return torch.zeros(()).expand(shape)
-
-
-def _set_parameter(module: nn.Module, name: str, tensor: Tensor) -> None:
-    setattr(module, name, nn.Parameter(tensor, requires_grad=False))
+def _read_parameter(tensors: dict[str, LazyTensor], model: Any, name: str) -> Tensor:
+    if tensor := tensors.get(standard_name(name)):
+        return tensor.read()
+    if name == "lm_head.weight":  # tied
+        return tensors["decoder.embed_tokens.weight"].read()
+    # Marian's checkpoints leave out its sinusoids.
+    sinusoids: Tensor = model.get_submodule(name.removesuffix(".weight")).create_weight()
+    return sinusoids

@@ -12,7 +12,7 @@ from t5serve_export.graph.functions.parser import FLOAT, parse
 # are computed at a fraction of their true scale, which is restored in float32. A power of two rounds nothing.
 HEADROOM = 64
 
-# The native kernel knows an activation by its place here, from 1.
+# The native kernel knows an activation by its index here, from 1.
 ACTIVATION_STEPS: dict[Activation, list[str]] = {
     "relu": ["activated = Relu (product)"],
     "gelu": ["activated = Gelu (product)"],
