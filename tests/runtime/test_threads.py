@@ -14,7 +14,7 @@ def load_model(threads):
     """One native operator is all of it, so no other can give its threads work."""
     inputs = {"x": torch.ones(512, 512).numpy(), "panels": None}
     weights = {"panels": to_panels(torch.ones(512, 512))}
-    attributes = {"shape": [512, 512], "width": 512, "activation": 0, "may_round_inputs": 0}
+    attributes = {"shape": [512, 512], "width": 512, "activation": 0, "may_round_inputs": 0, "pad_tolerance": 0.0}
     return load_operator(usable_kernels()[0], Linear(), inputs, weights, threads, **attributes)
 
 
