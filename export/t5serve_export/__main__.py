@@ -16,7 +16,7 @@ from t5serve.bundle.options import ExportJob, ExportUnavailable
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.loader import Checkpoint, fetch_checkpoint
 from t5serve_export.progress import console, step
-from t5serve_export.staging import check_replaceable, exclusive, staged
+from t5serve_export.staging import check_replaceable, locked, staged
 
 
 def run(job: ExportJob) -> None:
@@ -29,7 +29,7 @@ def run(job: ExportJob) -> None:
         with step("Opening the checkpoint"):
             write = partial(_export, job, fetch_checkpoint(job.options))
 
-    with exclusive(output):
+    with locked(output):
         if not job.replace and is_bundle(output):
             return  # another process made it while this one waited
         with staged(output) as folder:

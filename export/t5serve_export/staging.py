@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from t5serve.bundle.folder import FILES, beside, is_bundle
+from t5serve.bundle.folder import FILES, hidden_sibling, is_bundle
 from t5serve.bundle.options import ExportUnavailable
 from t5serve.errors import SetupError
 
@@ -17,14 +17,14 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def exclusive(output: Path) -> Iterator[None]:
+def locked(output: Path) -> Iterator[None]:
     """Lock `output` against other exports, and clean up after one that was killed."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(beside(output, "lock")):
-        replaced = beside(output, "replaced")
+    with FileLock(hidden_sibling(output, "lock")):
+        replaced = hidden_sibling(output, "replaced")
         if replaced.exists() and not output.exists():
             replaced.rename(output)
-        for leftover in (replaced, beside(output, "partial")):
+        for leftover in (replaced, hidden_sibling(output, "partial")):
             shutil.rmtree(leftover, ignore_errors=True)
         yield
 
@@ -47,8 +47,8 @@ def check_replaceable(output: Path) -> None:
 
 @contextmanager
 def staged(output: Path) -> Iterator[Path]:
-    """Yield a hidden folder beside `output`, which takes its place if the block succeeds. Needs `exclusive`."""
-    partial, replaced = beside(output, "partial"), beside(output, "replaced")
+    """Yield a hidden folder beside `output`, which takes its place if the block succeeds. Needs `locked`."""
+    partial, replaced = hidden_sibling(output, "partial"), hidden_sibling(output, "replaced")
     partial.mkdir()
     try:
         yield partial

@@ -10,7 +10,7 @@ from pydantic import ByteSize
 from pydantic_settings import BaseSettings
 
 from t5serve.bundle.cache import export_flags
-from t5serve.bundle.folder import Bundle, beside, can_write, is_bundle
+from t5serve.bundle.folder import Bundle, can_write, hidden_sibling, is_bundle
 from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
 from t5serve.flags import flags, parse
@@ -97,8 +97,8 @@ def _remove(folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)  # an export that was running has renamed it
     else:
         # The bundle is hidden first, so that a kill leaves no half of one for a server to find.
-        with FileLock(beside(folder, "lock")):
-            hidden = beside(folder, "partial")
+        with FileLock(hidden_sibling(folder, "lock")):
+            hidden = hidden_sibling(folder, "partial")
             shutil.rmtree(hidden, ignore_errors=True)
             folder.rename(hidden)
             shutil.rmtree(hidden)

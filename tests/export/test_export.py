@@ -16,7 +16,7 @@ from t5serve.bundle.options import ExportOptions
 from t5serve.errors import SetupError
 from t5serve_export.checkpoint.loader import fetch_checkpoint
 from t5serve_export.checkpoint.weights import stack_weights
-from t5serve_export.staging import exclusive
+from t5serve_export.staging import locked
 from tests.compatibility.second_program import BUNDLES
 from tests.export.helpers import export_error
 from tests.support.reference import assert_close
@@ -74,7 +74,7 @@ def test_an_export_replaces_nothing_but_a_bundle(tiny_checkpoint, tmp_path, expo
 
 def test_a_bundle_that_a_killed_export_had_moved_aside_comes_back(tiny_bundle, tmp_path):
     shutil.copytree(tiny_bundle, tmp_path / ".bundle.replaced")
-    with exclusive(tmp_path / "bundle"):
+    with locked(tmp_path / "bundle"):
         Bundle.open(tmp_path / "bundle").check_files()
     assert visible(tmp_path) == ["bundle"]
 

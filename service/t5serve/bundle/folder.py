@@ -115,7 +115,7 @@ def is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / ENCODER.weights).exists()
 
 
-def beside(folder: Path, role: str) -> Path:
+def hidden_sibling(folder: Path, role: str) -> Path:
     """A hidden name next to a bundle, for its lock or for work in progress on it."""
     return folder.with_name(f".{folder.name}.{role}")
 

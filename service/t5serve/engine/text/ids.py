@@ -25,8 +25,8 @@ def read_ids(request: EncodeRequest, arch: Architecture, pad_id: int, limits: Li
     if request.attention_mask is not None and request.padding == "attended":
         cause = "attention_mask hides the pads, and this padding attends to them."
         raise RequestError("invalid_value", cause, "leave out one of them", param="attention_mask")
-    segment_lists = _beside(id_lists, request.token_type_ids, "token_type_ids")
-    masks = _beside(id_lists, request.attention_mask, "attention_mask")
+    segment_lists = _shaped_like_ids(id_lists, request.token_type_ids, "token_type_ids")
+    masks = _shaped_like_ids(id_lists, request.attention_mask, "attention_mask")
 
     for index, (ids, segments, mask) in enumerate(zip(id_lists, segment_lists, masks, strict=True)):
         if mask is None and request.padding in ("masked", "zeroed"):
@@ -38,7 +38,7 @@ def read_ids(request: EncodeRequest, arch: Architecture, pad_id: int, limits: Li
         )
 
 
-def _beside(id_lists: list[list[int]], values: list[Any] | None, param: str) -> Sequence[list[int] | None]:
+def _shaped_like_ids(id_lists: list[list[int]], values: list[Any] | None, param: str) -> Sequence[list[int] | None]:
     """For each input, a value for each of its ids."""
     if values is None:
         return [None] * len(id_lists)
