@@ -72,6 +72,12 @@ class Architecture(Frozen):
             return self.num_positions
         return self.num_positions - self.pad_position - 1
 
+    def num_layer_weights(self, num_projections: int) -> int:
+        """The weights of all layers, if each has this many attention projections."""
+        num_feed_forward_matrices = 3 if self.gated else 2
+        width = num_projections * self.attention_width + num_feed_forward_matrices * self.d_ff
+        return self.num_layers * self.d_model * width
+
 
 class Decoding(Frozen):
     architecture: Architecture

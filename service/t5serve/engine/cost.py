@@ -46,7 +46,7 @@ class WorkModel:
     """Estimates the work of each kind of step from the model's sizes."""
 
     def __init__(self, encoder: Architecture) -> None:
-        self._flops_per_token = _weight_flops(encoder, num_projections=4)
+        self._flops_per_token = 2 * encoder.num_layer_weights(num_projections=4)
         self._attention_per_pair = _attention_flops(encoder, 1, 1) / self._flops_per_token
 
     def encoder(self, length: int) -> float:
@@ -54,7 +54,7 @@ class WorkModel:
 
     def decoder(self, arch: Architecture, num_tokens: int, num_keys: int) -> float:
         """The work of reading `num_tokens`. `num_keys` counts the source's keys and the target's."""
-        per_token = _weight_flops(arch, num_projections=6) + 2 * arch.d_model * arch.vocab_size
+        per_token = 2 * arch.num_layer_weights(num_projections=6) + 2 * arch.d_model * arch.vocab_size
         return (num_tokens * per_token + _attention_flops(arch, num_tokens, num_keys)) / self._flops_per_token
 
     def cross_keys_and_values(self, arch: Architecture, source_length: int) -> float:
@@ -62,12 +62,6 @@ class WorkModel:
 
     def host(self, num_values: int) -> float:
         return num_values * FLOPS_PER_HOST_VALUE / self._flops_per_token
-
-
-def _weight_flops(arch: Architecture, num_projections: int) -> int:
-    num_feed_forward_matrices = 3 if arch.gated else 2
-    width = num_projections * arch.attention_width + num_feed_forward_matrices * arch.d_ff
-    return 2 * arch.num_layers * arch.d_model * width
 
 
 def _attention_flops(arch: Architecture, num_queries: int, num_keys: int) -> int:

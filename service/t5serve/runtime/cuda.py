@@ -212,7 +212,5 @@ def bytes_per_token(arch: Architecture, value_bytes: int) -> int:
 
 def _num_weights(arch: Architecture, is_decoder: bool) -> int:
     num_projections = 8 if is_decoder else 4
-    num_feed_forward_matrices = 3 if arch.gated else 2
     num_vocabularies = 2 if is_decoder else 1  # the embedding, and a decoder's head
-    layer_width = num_projections * arch.attention_width + num_feed_forward_matrices * arch.d_ff
-    return arch.d_model * (arch.num_layers * layer_width + num_vocabularies * arch.vocab_size)
+    return arch.num_layer_weights(num_projections) + num_vocabularies * arch.vocab_size * arch.d_model
