@@ -3,6 +3,8 @@
 The kernel bounds each layer's error, but how much later layers magnify it depends on the weights.
 """
 
+from functools import cache
+
 import numpy as np
 
 from t5serve.bundle.folder import ENCODER, Bundle, checksum
@@ -28,6 +30,7 @@ def check_pad_basis(bundle: Bundle, session: Session, expected: Floats | None) -
     manifest = bundle.manifest
     ids = _padded_ids(bundle)
 
+    @cache
     def encode(*, pad_basis: bool) -> Floats:
         return session.encoder.run([EncoderInput(ids, pad_basis=pad_basis)])[0]["encoding"]
 
