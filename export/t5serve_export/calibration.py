@@ -11,9 +11,9 @@ from t5serve.bundle.folder import Bundle
 from t5serve.bundle.manifest import Architecture
 from t5serve.engine.text.tokenizer import Tokenizer
 from t5serve.runtime.arrays import Integers
+from t5serve.runtime.bias import load_bias_tables
 from t5serve.runtime.decoder import DecoderGraph, DecoderInput
 from t5serve.runtime.encoder import EncoderGraph, EncoderInput
-from t5serve.runtime.session import read_bias
 from t5serve_export.graph.torch_graph import TorchGraph
 from t5serve_export.model.blocks import Stack
 from t5serve_export.model.decoder import Decoder
@@ -40,13 +40,13 @@ def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights
         arch = manifest.architecture
         graph = _with_hooks(Encoder, arch, encoder_weights, encoder_sizes)
         sources = [EncoderInput(ids) for ids in _sample_ids(Tokenizer(bundle), arch.max_length)]
-        outputs = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), tiling=None).run(sources)
+        outputs = EncoderGraph(graph, arch, load_bias_tables(bundle).get("encoder"), tiling=None).run(sources)
         if manifest.decoding is None:
             return encoder_sizes, decoder_sizes
 
         arch = manifest.decoding.architecture
         graph = _with_hooks(Decoder, arch, decoder_weights, decoder_sizes)
-        decoder = DecoderGraph(graph, arch, read_bias(bundle, "decoder", arch), tiling=None)
+        decoder = DecoderGraph(graph, arch, load_bias_tables(bundle).get("decoder"), tiling=None)
         steps = []
         for output, target in zip(outputs, _sample_ids(Tokenizer(bundle, target=True), arch.max_length), strict=True):
             cache = decoder.open_cache(len(output["encoding"]), len(target))

@@ -20,10 +20,10 @@ from t5serve.check.report import check_host
 from t5serve.engine.engine import Engine
 from t5serve.engine.limits import Limits
 from t5serve.engine.mono_t5 import MonoT5
-from t5serve.engine.outputs.bias import load_bias_tables
 from t5serve.engine.requests import DecodeRequest, EncodeRequest, RerankRequest
 from t5serve.engine.tasks.pads import apply_mask
 from t5serve.errors import SetupError
+from t5serve.runtime.bias import load_bias_tables
 from t5serve.runtime.cuda import PROVIDER, Cuda, find_gpu
 from t5serve.runtime.decoder import DecoderInput
 from t5serve.runtime.edits import SiteEdit

@@ -4,7 +4,7 @@ import torch
 from transformers import T5ForConditionalGeneration
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from t5serve.engine.outputs.bias import BiasTables
+from t5serve.runtime.bias import BiasTables
 from t5serve_export.model.buckets import bucket_lookup
 from tests.support.serving import BINARY, error_of, unpack
 

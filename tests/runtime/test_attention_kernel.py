@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from t5serve.runtime.layout import PADDED_LAYOUT, AttentionBias, SequenceLayout, Tiling, attention_inputs
+from t5serve.runtime.bias import AttentionBias
+from t5serve.runtime.layout import PADDED_LAYOUT, SequenceLayout, Tiling, attention_inputs
 from t5serve_export.graph.functions import RelativeAttention
 from t5serve_export.model.buckets import bucket_lookup
 from t5serve_export.model.packed import AttentionInputs, attend_packed

@@ -10,12 +10,12 @@ from onnx.reference.op_run import OpRun
 from transformers import T5ForConditionalGeneration
 
 from t5serve.bundle.folder import DECODER, ENCODER, Bundle
+from t5serve.runtime.bias import load_bias_tables
 from t5serve.runtime.cuda import TILING
 from t5serve.runtime.decoder import DecoderGraph, DecoderInput
 from t5serve.runtime.edits import SiteEdit
 from t5serve.runtime.encoder import EncoderGraph, EncoderInput
 from t5serve.runtime.packing import cache_input, cache_output
-from t5serve.runtime.session import read_bias
 from t5serve_export.graph import functions
 from t5serve_export.graph.weights import HALF_TYPES, ONNX_TYPES
 from tests.support.checkpoints import FLAN_SMALL, save_t5
@@ -107,7 +107,7 @@ def encode_source(bundle, model):
     """Beside a shorter text, so that the batch is padded."""
     arch = bundle.manifest.architecture
     graph = RoundingGraph(model, bundle.manifest.precision)
-    encoder = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING)
+    encoder = EncoderGraph(graph, arch, load_bias_tables(bundle).get("encoder"), TILING)
     ids = np.array(tokenizer_of(FLAN_SMALL)(SOURCE).input_ids)
     taps = ["encoding", "queries.7", "keys.7", "hidden_states.7"]
     outputs = encoder.run([EncoderInput(ids[:9]), EncoderInput(ids, taps)])
@@ -158,7 +158,7 @@ def test_without_headroom_fp16_overflows(bundle_of, monkeypatch):
 def test_the_decoder_matches_transformers(bundle_of, precision, max_error):
     bundle, model = open_flan(bundle_of, precision, DECODER)
     arch = bundle.manifest.decoding.architecture
-    decoder = DecoderGraph(RoundingGraph(model, precision), arch, read_bias(bundle, "decoder", arch), TILING)
+    decoder = DecoderGraph(RoundingGraph(model, precision), arch, load_bias_tables(bundle).get("decoder"), TILING)
     source, target = (torch.tensor([ids]) for ids in tokenizer_of(FLAN_SMALL)([SOURCE, TARGET]).input_ids)
     theirs = seq2seq_of(FLAN_SMALL)(source, labels=target)
     expected = theirs.logits[0].log_softmax(dim=1).gather(1, target.T).numpy()
@@ -189,7 +189,7 @@ def test_a_gated_product_beyond_fp16_survives(bundle_of, tmp_path):
     bundle = Bundle.open(bundle_of(checkpoint, precision="fp16"))
     arch = bundle.manifest.architecture
     graph = RoundingGraph(onnx.load(bundle.folder / ENCODER.half_graph), "fp16")
-    [ours] = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING).run([EncoderInput(ids)])
+    [ours] = EncoderGraph(graph, arch, load_bias_tables(bundle).get("encoder"), TILING).run([EncoderInput(ids)])
 
     assert products[0].abs().max() > 2 * 65504
     assert np.abs(ours["encoding"] - expected).max() <= 0.02
@@ -214,7 +214,7 @@ def test_sites_are_read_and_edited_at_their_true_scale(bundle_of, tiny_checkpoin
     ]
     text = EncoderInput(ids, ["encoding", "ffn_activations.0"], edits=edits)
 
-    [ours] = EncoderGraph(graph, arch, read_bias(bundle, "encoder", arch), TILING).run([text])
+    [ours] = EncoderGraph(graph, arch, load_bias_tables(bundle).get("encoder"), TILING).run([text])
 
     theirs = encoded(seq2seq_of(tiny_checkpoint).encoder, ids.tolist(), stated)
     assert np.abs(ours["encoding"] - theirs["encoding"]).max() <= max_error

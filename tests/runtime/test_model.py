@@ -9,6 +9,7 @@ from onnxruntime import OrtValue
 
 from t5serve.bundle.folder import DECODER, ENCODER, Bundle
 from t5serve.bundle.options import ExportOptions
+from t5serve.runtime.bias import load_bias_tables
 from t5serve.runtime.cpu import Cpu, native_tuning
 from t5serve.runtime.decoder import DecoderGraph, DecoderInput
 from t5serve.runtime.edits import SiteEdit
@@ -16,7 +17,6 @@ from t5serve.runtime.encoder import EncoderGraph, EncoderInput
 from t5serve.runtime.graph import Graph
 from t5serve.runtime.layout import Tiling
 from t5serve.runtime.options import DeviceOptions
-from t5serve.runtime.session import read_bias
 from t5serve_export.checkpoint.loader import fetch_checkpoint
 from t5serve_export.checkpoint.weights import stack_weights
 from t5serve_export.graph.torch_graph import TorchGraph
@@ -58,7 +58,7 @@ def open_stack(bundle_of, tiny_checkpoint):
             graph = PoisonedCaches(model)
         else:
             graph = Graph(bundle, files, "fp32", Cpu(DeviceOptions(kernels=way)))
-        return runner_class(graph, arch, read_bias(bundle, stack, arch), tiling)
+        return runner_class(graph, arch, load_bias_tables(bundle).get(stack), tiling)
 
     return open_stack
 

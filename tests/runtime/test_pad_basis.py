@@ -1,5 +1,7 @@
 """A model that is wide enough multiplies a basis of its pads, and the export proves that on its own weights."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 import pytest
@@ -50,6 +52,16 @@ def test_only_wide_layers_take_a_basis(bundle_of, tiny_bundle, tmp_path):
     by_basis, plain = (output["encoding"] for output in encoder.run(texts))
     assert not np.array_equal(by_basis, plain)
     assert_close(by_basis, model_of(checkpoint)(torch.tensor([PROMPT])).last_hidden_state[0].detach())
+
+
+@pytest.mark.parametrize(("num_pads", "takes_a_basis"), [(46, False), (47, False), (48, True)])
+def test_only_a_long_run_of_equal_ids_takes_a_basis(as_if_wide, monkeypatch, num_pads, takes_a_basis):
+    encoder = open_session(Bundle.open(as_if_wide), DeviceOptions(device="cpu")).encoder
+    run = Mock(wraps=encoder._graph.run)
+    monkeypatch.setattr(encoder._graph, "run", run)
+    encoder.run([EncoderInput(np.array([5, 0, 17] + [0] * num_pads))])
+    _, inputs = run.call_args.args
+    assert ("pad_ranges" in inputs) == takes_a_basis
 
 
 def test_a_result_does_not_depend_on_its_batch(as_if_wide):

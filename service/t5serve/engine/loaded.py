@@ -4,11 +4,11 @@ from t5serve.bundle.folder import Bundle
 from t5serve.engine.cost import WorkModel
 from t5serve.engine.limits import Limits
 from t5serve.engine.mono_t5 import MonoT5
-from t5serve.engine.outputs.bias import load_bias_tables
 from t5serve.engine.outputs.pooling import load_poolers
 from t5serve.engine.text.reader import InputReader
 from t5serve.engine.text.tokenizer import Tokenizer
 from t5serve.errors import RequestError
+from t5serve.runtime.bias import load_bias_tables
 from t5serve.runtime.session import Session
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Activations, Arrays, Floats, Integers
+from t5serve.runtime.bias import AttentionBias, BiasTables
 from t5serve.runtime.graph import Graph
 from t5serve.runtime.kv_cache import CachePool, KVCache, Slab
-from t5serve.runtime.layout import AttentionBias, SequenceLayout, Tiling, attention_inputs
+from t5serve.runtime.layout import SequenceLayout, Tiling, attention_inputs
 from t5serve.runtime.packing import TapSelection, row_ranges
 
 DECODER_TAPS = ("queries", "keys", "cross_queries", "cross_keys")
@@ -42,12 +43,12 @@ class DecoderOutput:
 
 
 class DecoderGraph:
-    def __init__(self, graph: Graph, arch: Architecture, bias: AttentionBias, tiling: Tiling | None) -> None:
+    def __init__(self, graph: Graph, arch: Architecture, bias: BiasTables | None, tiling: Tiling | None) -> None:
         """Wrap a loaded decoder. `tiling` is None with the native kernels."""
         self._graph = graph
         self._arch = arch
-        self._causal_bias = bias.causal()
-        self._no_bias = AttentionBias.none(arch)
+        self._causal_bias = AttentionBias.from_tables(bias, arch).causal()
+        self._no_bias = AttentionBias.from_tables(None, arch)
         self._tiling = tiling
         self._pool = CachePool(arch, graph.allocate)
 

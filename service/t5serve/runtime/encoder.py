@@ -8,9 +8,10 @@ import numpy as np
 
 from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Activations, Arrays, Floats, Integers, Rows
+from t5serve.runtime.bias import AttentionBias, BiasTables
 from t5serve.runtime.edits import BatchWrites, SiteEdit
 from t5serve.runtime.graph import Graph
-from t5serve.runtime.layout import AttentionBias, SequenceLayout, Tiling, attention_inputs, pad_rows
+from t5serve.runtime.layout import SequenceLayout, Tiling, attention_inputs, pad_rows
 from t5serve.runtime.packing import TapSelection, absolute_positions, count_leading_equals, live_rows_input, row_ranges
 
 ENCODER_TAPS = ("queries", "keys", "values", "hidden_states", "head_outputs", "ffn_activations")
@@ -26,7 +27,7 @@ class EncoderInput:
     token_type_ids: Integers | None = None
     head_mask: Floats | None = None  # [layers, heads]
     bias_scale: Floats | None = None  # [layers, heads]; the same for all texts of a batch
-    bias_override: Floats | None = None  # [layers or 1, heads, relative positions]; likewise
+    bias_override: BiasTables | None = None  # likewise
     edits: Sequence[SiteEdit] = ()
     key_positions: Integers | None = None  # the tokens that can be attended to, in order; None is all
     tap_rows: Integers | None = None  # the token that each row of a tap is taken from; None is each in turn
@@ -42,11 +43,11 @@ class EntryPoint:
 
 
 class EncoderGraph:
-    def __init__(self, graph: Graph, arch: Architecture, bias: AttentionBias, tiling: Tiling | None) -> None:
+    def __init__(self, graph: Graph, arch: Architecture, bias: BiasTables | None, tiling: Tiling | None) -> None:
         """`tiling` is None with the native kernels."""
         self._graph = graph
         self._arch = arch
-        self._bias = bias
+        self._bias = AttentionBias.from_tables(bias, arch)
         self._tiling = tiling
 
     def run(self, texts: Sequence[EncoderInput]) -> list[Activations]:
@@ -72,7 +73,7 @@ class EncoderGraph:
             layout = SequenceLayout(len(rows), key_rows, head_mask=text.head_mask, key_positions=text.key_positions)
             layouts.append(layout)
             selection.add(index, text.taps, rows if text.tap_rows is None else rows[text.tap_rows])
-            if text.pad_basis and len(rows) > MIN_BASIS_PADS and text.ids[-1] == text.ids[-MIN_BASIS_PADS]:
+            if text.pad_basis and len(rows) > MIN_BASIS_PADS and (text.ids[-MIN_BASIS_PADS:] == text.ids[-1]).all():
                 first_pad = rows[0] + len(rows) - count_leading_equals(text.ids[::-1])
                 pad_ranges.append((first_pad, num_rows))
             if text.mean_rows is not None:
@@ -80,7 +81,7 @@ class EncoderGraph:
 
         bias = self._bias
         if texts[0].bias_override is not None:
-            bias = AttentionBias.from_override(texts[0].bias_override, self._arch)
+            bias = AttentionBias.from_tables(texts[0].bias_override, self._arch)
         if texts[0].bias_scale is not None:
             bias = bias.scaled(texts[0].bias_scale)
         inputs |= attention_inputs(layouts, bias, self._tiling)

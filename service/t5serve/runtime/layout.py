@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from t5serve.bundle.manifest import Architecture
 from t5serve.runtime.arrays import Arrays, Floats, Integers
+from t5serve.runtime.bias import AttentionBias
 
 PADDED_LAYOUT = (
     "query_rows",
@@ -30,32 +30,6 @@ class Tiling:
     max_untiled: int  # texts up to this long attend in one piece
     tile_size: int  # queries per tile for longer texts, whose memory is then linear in their length
     key_multiple: int  # the number of keys is rounded up to this
-
-
-@dataclass(frozen=True)
-class AttentionBias:
-    tables: Floats  # [layers, heads, buckets]
-    lookup: Integers  # the bucket of each relative position from -max_distance to max_distance
-
-    @classmethod
-    def none(cls, arch: Architecture) -> "AttentionBias":
-        return cls(np.zeros((arch.num_layers, arch.num_heads, 1), np.float32), np.zeros(3, np.int64))
-
-    @classmethod
-    def from_override(cls, values: Floats, arch: Architecture) -> "AttentionBias":
-        """The bias of a `bias_override`, [layers or 1, heads, relative positions], with a bucket for each position."""
-        tables = np.broadcast_to(values, (arch.num_layers, *values.shape[1:]))
-        return cls(np.ascontiguousarray(tables), np.arange(values.shape[2]))
-
-    def scaled(self, factors: Floats) -> "AttentionBias":
-        return AttentionBias(self.tables * factors[:, :, None], self.lookup)
-
-    def causal(self) -> "AttentionBias":
-        """This bias with a causal mask: one more bucket, of -inf, which all later keys fall into."""
-        hidden_bucket = self.tables.shape[2]
-        tables = np.pad(self.tables, [(0, 0), (0, 0), (0, 1)], constant_values=-np.inf)
-        is_later = np.arange(len(self.lookup)) > len(self.lookup) // 2
-        return AttentionBias(tables, np.where(is_later, hidden_bucket, self.lookup))
 
 
 class SequenceLayout(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import safetensors.numpy
 
-from t5serve.bundle.folder import BIAS, DECODER, ENCODER, Bundle
-from t5serve.bundle.manifest import Architecture, Precision, Probe
+from t5serve.bundle.folder import DECODER, ENCODER, Bundle
+from t5serve.bundle.manifest import Precision, Probe
 from t5serve.errors import SetupError
 from t5serve.runtime.arrays import Floats, Integers
+from t5serve.runtime.bias import load_bias_tables
 from t5serve.runtime.cpu import Cpu
 from t5serve.runtime.cuda import Cuda, find_gpu
 from t5serve.runtime.decoder import DecoderGraph, DecoderInput
@@ -18,7 +18,6 @@ from t5serve.runtime.device import Device, Tuning
 from t5serve.runtime.encoder import EncoderGraph, EncoderInput
 from t5serve.runtime.gpu import NoCuda
 from t5serve.runtime.graph import Graph
-from t5serve.runtime.layout import AttentionBias
 from t5serve.runtime.options import DeviceOptions
 
 log = logging.getLogger("t5serve")
@@ -69,13 +68,13 @@ def open_session(bundle: Bundle, options: DeviceOptions) -> Session:
 def load_on(device: Device, bundle: Bundle) -> Session:
     manifest = bundle.manifest
     tiling = device.tuning.tiling
+    bias_tables = load_bias_tables(bundle)
     graph = Graph(bundle, ENCODER, manifest.precision, device)
-    encoder = EncoderGraph(graph, manifest.architecture, read_bias(bundle, "encoder", manifest.architecture), tiling)
+    encoder = EncoderGraph(graph, manifest.architecture, bias_tables.get("encoder"), tiling)
     decoder = None
     if decoding := manifest.decoding:
         graph = Graph(bundle, DECODER, decoding.precision, device)
-        bias = read_bias(bundle, "decoder", decoding.architecture)
-        decoder = DecoderGraph(graph, decoding.architecture, bias, tiling)
+        decoder = DecoderGraph(graph, decoding.architecture, bias_tables.get("decoder"), tiling)
         if device.tuning.cache_tokens is not None:
             try:
                 decoder.reserve_cache(device.tuning.cache_tokens)
@@ -83,15 +82,6 @@ def load_on(device: Device, bundle: Bundle) -> Session:
                 raise NoCuda("its memory ran out while the KV cache was being reserved.") from None
     kernels = device.kernels.instruction_set if device.kernels else "stock"
     return Session(encoder, decoder, device.tuning, device.provider, kernels, device.threads)
-
-
-def read_bias(bundle: Bundle, stack: str, arch: Architecture) -> AttentionBias:
-    if not arch.num_buckets:
-        return AttentionBias.none(arch)
-    stored = safetensors.numpy.load(bundle.read(BIAS))
-    tables = stored[f"{stack}.tables"].swapaxes(1, 2)  # one for each layer, or one that all share
-    by_layer = np.broadcast_to(tables, (arch.num_layers, arch.num_heads, arch.num_buckets))
-    return AttentionBias(np.ascontiguousarray(by_layer), stored[f"{stack}.lookup"].astype(np.int64))
 
 
 def check_probe(session: Session, probe: Probe) -> None:

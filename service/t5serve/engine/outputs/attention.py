@@ -10,11 +10,12 @@ from itertools import product
 import numpy as np
 
 from t5serve.bundle.manifest import Architecture
-from t5serve.engine.outputs.bias import BiasTables, diagonals, no_bias_error, spread
+from t5serve.engine.outputs.bias import diagonals, no_bias_error, spread
 from t5serve.engine.outputs.tensors import Tensors
 from t5serve.engine.requests import SharedOptions, select
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Activations, Floats, Integers, Mask
+from t5serve.runtime.bias import BiasTables
 from t5serve_client.errors import Remedy
 from t5serve_client.results import Tensor
 
@@ -90,16 +91,16 @@ class HeadSelection:
     """The layers and heads that a request selects in one stack, and the tensors that are made for them."""
 
     def __init__(
-        self, request: SharedOptions, arch: Architecture, learned: BiasTables | None, override: Floats | None = None
+        self, request: SharedOptions, arch: Architecture, learned: BiasTables | None, override: BiasTables | None = None
     ) -> None:
         self._arch = arch
         self.learned_bias = learned
-        self.bias = learned if override is None else BiasTables.from_override(override)
+        self.bias = override or learned
         if request.output_position_bias and self.bias is None:
             raise no_bias_error(arch, "output_position_bias")
         self.layers = Axis(select(request.layers, arch.num_layers, "layers"))
         self.heads = Axis(select(request.heads, arch.num_heads, "heads"))
-        has_own_tables = arch.bias_per_layer if override is None else len(override) > 1
+        has_own_tables = arch.bias_per_layer if override is None else len(override.tables) > 1
         self._tables = self.layers if has_own_tables else Axis([0])
         self.shape = (len(self.layers), len(self.heads))
         self.bias_shape = (len(self._tables), len(self.heads))

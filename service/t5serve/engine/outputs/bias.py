@@ -4,20 +4,16 @@ A relative position is key minus query, so it is the same along each diagonal of
 matrix is kept as the list of its diagonals, and `spread` shows it whole at no cost in memory.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
-from t5serve.bundle.folder import BIAS, Bundle
 from t5serve.bundle.manifest import Architecture
 from t5serve.engine.cost import MemoryEstimate
 from t5serve.engine.requests import BiasRequest, select
 from t5serve.errors import RequestError
-from t5serve.runtime.arrays import Floats
+from t5serve.runtime.bias import BiasTables
 from t5serve_client.results import BiasResult
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -31,59 +27,6 @@ def diagonals(num_queries: int, num_keys: int) -> NDArray[np.int32]:
 def spread(by_diagonal: NDArray[Scalar], num_keys: int) -> NDArray[Scalar]:
     """[..., diagonals] -> [..., queries, keys], as a view."""
     return np.lib.stride_tricks.sliding_window_view(by_diagonal, num_keys, axis=-1)[..., ::-1, :]
-
-
-@dataclass(frozen=True)
-class BiasTables:
-    """One stack's bias: the encoder's or the decoder's."""
-
-    tables: Floats  # [tables, buckets, heads]; one table if the layers share it
-    lookup: NDArray[np.int32]  # the bucket of each relative position from -max_distance to max_distance
-
-    @classmethod
-    def from_override(cls, values: Floats) -> Self:
-        """The bias of a `bias_override`, [tables, heads, relative positions], with a bucket for each position."""
-        return cls(values.swapaxes(1, 2), np.arange(values.shape[2], dtype=np.int32))
-
-    @property
-    def max_distance(self) -> int:
-        return len(self.lookup) // 2
-
-    @cached_property
-    def reach(self) -> int:
-        """The distance from which the bias no longer changes, in either direction. T5's is 91."""
-        by_position = self.tables[:, self.lookup]
-        differs_from_next = (by_position[:, :-1] != by_position[:, 1:]).any(axis=(0, 2))
-        relative_positions = np.flatnonzero(differs_from_next) - self.max_distance
-        return int(np.maximum(-relative_positions, relative_positions + 1).max(initial=0))
-
-    def table_of(self, layer: int) -> Floats:
-        """One layer's table: [heads, buckets]."""
-        return np.asarray(self.tables[min(layer, len(self.tables) - 1)].T)
-
-    def buckets(self, relative_positions: NDArray[np.int32]) -> NDArray[np.int32]:
-        clipped = relative_positions.clip(-self.max_distance, self.max_distance)
-        return np.asarray(self.lookup[clipped + self.max_distance])
-
-    def ranges(self) -> list[dict[str, int | None]]:
-        """The relative positions in each bucket that can occur. None is an open end."""
-        ranges = []
-        for bucket in np.unique(self.lookup).tolist():
-            positions = np.flatnonzero(self.lookup == bucket) - self.max_distance
-            lowest = None if positions[0] == -self.max_distance else int(positions[0])
-            highest = None if positions[-1] == self.max_distance else int(positions[-1])
-            ranges.append({"bucket": bucket, "min": lowest, "max": highest})
-        return ranges
-
-
-def load_bias_tables(bundle: Bundle) -> dict[str, BiasTables]:
-    """Each stack's bias. A checkpoint that holds only an encoder has no "decoder", and a classic one has neither."""
-    tensors = safetensors.numpy.load(bundle.read(BIAS))
-    by_stack = {}
-    for stack in ("encoder", "decoder"):
-        if f"{stack}.tables" in tensors:
-            by_stack[stack] = BiasTables(tensors[f"{stack}.tables"], tensors[f"{stack}.lookup"])
-    return by_stack
 
 
 def no_bias_error(arch: Architecture, param: str | None = None) -> RequestError:

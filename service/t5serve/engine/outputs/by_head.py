@@ -23,7 +23,7 @@ def attentions(plan: EncodePlan, text: InputText) -> OutputSpec:
         make=make,
         taps=selection.taps(["queries", "keys"]),
         reads_pads=True,
-        num_unseen_values=selection.num_distinct * length * plan.model.arch.d_kv,
+        num_intermediate_values=selection.num_distinct * length * plan.model.arch.d_kv,
     )
 
 
@@ -70,9 +70,9 @@ def head_statistics(plan: EncodePlan, text: InputText) -> OutputSpec:
         write_head_statistics(tensors, selection, _attention(plan, text, activations), query_positions)
 
     num_keys = len(text.tokens.ids) if text.key_mask is None else int(query_positions[-1]) + 1
-    num_unseen_values = selection.num_distinct * num_keys * (2 * num_keys + arch.d_kv)
+    num_intermediate_values = selection.num_distinct * num_keys * (2 * num_keys + arch.d_kv)
     taps = selection.taps(["queries", "keys"])
-    return OutputSpec(shapes=shapes, make=make, taps=taps, num_unseen_values=num_unseen_values)
+    return OutputSpec(shapes=shapes, make=make, taps=taps, num_intermediate_values=num_intermediate_values)
 
 
 def _attention(plan: EncodePlan, text: InputText, activations: Activations) -> TappedAttention:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import HeadSelection
-from t5serve.engine.outputs.bias import BiasTables
 from t5serve.engine.outputs.tensors import Shapes, Tensors
 from t5serve.engine.requests import EncodeRequest, select
 from t5serve.engine.tasks.interventions import read_bias_override, read_bias_scale
@@ -35,7 +34,7 @@ class OutputSpec:
     taps: Collection[str] = ()  # the graph's tensors that it reads
     mean_rows: Rows | None = None  # rows of the encoding that the device averages for it, as the tap `mean`
     reads_pads: bool = False
-    num_unseen_values: int = 0  # the numbers that `make` goes through, beside those that it writes
+    num_intermediate_values: int = 0  # the numbers that `make` goes through, beside those that it writes
 
 
 class EncodePlan:
@@ -48,16 +47,13 @@ class EncodePlan:
         self.prompt = model.reader.prompt(request)
         self.pooler = model.poolers[request.pooling or "model"]
         self.spans = None if request.spans is None else spans_by_text(request)
+        self.learned_bias = model.bias_tables.get("encoder")
         self.bias_scale = None if request.bias_scale is None else read_bias_scale(request, model.arch)
         self.bias_override = read_bias_override(request.bias_override, model) if request.bias_override else None
-        self.bias = model.bias_tables.get("encoder")
-        if self.bias_override is not None:
-            self.bias = BiasTables.from_override(self.bias_override)
 
     @cached_property
     def selection(self) -> HeadSelection:
-        learned = self.model.bias_tables.get("encoder")
-        return HeadSelection(self.request, self.model.arch, learned, self.bias_override)
+        return HeadSelection(self.request, self.model.arch, self.learned_bias, self.bias_override)
 
     @cached_property
     def hidden_state_taps(self) -> list[str]:

@@ -42,7 +42,7 @@ def span_embeddings(plan: EncodePlan, text: InputText) -> OutputSpec:
         shapes={"span_embeddings": (len(parts), pooler.width)},
         make=make,
         taps=["encoding"],
-        num_unseen_values=num_added // 10,  # adding a value is far quicker than making one
+        num_intermediate_values=num_added // 10,  # adding a value is far quicker than making one
     )
 
 
@@ -64,7 +64,7 @@ def layer_embeddings(plan: EncodePlan, text: InputText) -> OutputSpec:
         shapes={"layer_embeddings": (len(taps), pooler.pooled_width)},
         make=make,
         taps=taps,
-        num_unseen_values=num_added // 10,
+        num_intermediate_values=num_added // 10,
     )
 
 

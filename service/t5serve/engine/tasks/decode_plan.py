@@ -51,7 +51,7 @@ def read_sources(
     if request.edits:
         edits, edit_bytes = read_edits(model, request.edits, [len(tokens.ids) for tokens in inputs], reserve)
 
-    bias = model.bias_tables.get("encoder")
+    learned_bias = model.bias_tables.get("encoder")
     sources = []
     for index, tokens in enumerate(inputs):
         text = EncoderInput(
@@ -62,7 +62,7 @@ def read_sources(
             edits=edits[index].edits,
         )
         if tokens.mask is not None:
-            text = apply_mask(text, tokens.mask, model.arch, bias, index, reads_pads=False)
+            text = apply_mask(text, tokens.mask, model.arch, learned_bias, index, reads_pads=False)
             # Cross attention has no positions, so leaving the hidden rows out of the encoding equals masking them.
             text = replace(text, tap_rows=text.key_positions)
         elif request.input_ids is not None:

@@ -90,14 +90,14 @@ class EncodeTask(Task[EncodeResult]):
         taps: set[str] = set()
         mean_rows = None
         reads_pads = False
-        num_unseen_values = 0
+        num_intermediate_values = 0
         for output in self._outputs:
             self._shapes |= output.shapes
             taps.update(output.taps)
             if output.mean_rows is not None:
                 mean_rows = output.mean_rows
             reads_pads |= output.reads_pads
-            num_unseen_values += output.num_unseen_values
+            num_intermediate_values += output.num_intermediate_values
         self.num_values = sum(map(math.prod, self._shapes.values()))
 
         encoder_input = EncoderInput(
@@ -112,11 +112,11 @@ class EncodeTask(Task[EncodeResult]):
         )
         if text.key_mask is not None:
             encoder_input = apply_mask(
-                encoder_input, text.key_mask, model.arch, plan.bias, text.index, reads_pads=reads_pads
+                encoder_input, text.key_mask, model.arch, plan.learned_bias, text.index, reads_pads=reads_pads
             )
         self.num_tapped_rows = len(encoder_input.ids if encoder_input.tap_rows is None else encoder_input.tap_rows)
 
-        work = model.work.encoder(len(encoder_input.ids)) + model.work.host(self.num_values + num_unseen_values)
+        work = model.work.encoder(len(encoder_input.ids)) + model.work.host(self.num_values + num_intermediate_values)
         num_real = text.tokens.num_real
         super().__init__(text.index, encoder_input, num_real, work + edits.work)
         self.num_pads = len(text.tokens.ids) - num_real

@@ -10,6 +10,7 @@ from t5serve.engine.outputs.bias import no_bias_error
 from t5serve.engine.requests import SharedOptions
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Floats
+from t5serve.runtime.bias import BiasTables
 
 # In float32 a larger bias would change no weight. This one can still be scaled without overflowing.
 LARGEST_BIAS = 1e20
@@ -27,8 +28,8 @@ def read_head_masks(factors: list[Any] | None, arch: Architecture, num_texts: in
     return [_by_head(mask, arch, param, index) for index, mask in enumerate(factors)]
 
 
-def read_bias_override(values: list[Any], model: LoadedBundle) -> Floats:
-    """[layers or 1, heads, relative positions], without those that no text can reach."""
+def read_bias_override(values: list[Any], model: LoadedBundle) -> BiasTables:
+    """The request's own bias, without the relative positions that no text can reach."""
     arch = model.arch
 
     def shape_error(fault: str) -> RequestError:
@@ -53,7 +54,7 @@ def read_bias_override(values: list[Any], model: LoadedBundle) -> Floats:
                 raise shape_error(f"rows of {num_positions} and of {len(row)}")
     excess = max(0, num_positions // 2 - model.reader.max_length)
     reachable = np.array(tables, np.float64)[:, :, excess : num_positions - excess]
-    return reachable.clip(-LARGEST_BIAS, LARGEST_BIAS).astype(np.float32)
+    return BiasTables.from_override(reachable.clip(-LARGEST_BIAS, LARGEST_BIAS).astype(np.float32))
 
 
 def read_bias_scale(request: SharedOptions, arch: Architecture) -> Floats | None:

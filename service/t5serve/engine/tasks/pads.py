@@ -9,21 +9,22 @@ from dataclasses import replace
 import numpy as np
 
 from t5serve.bundle.manifest import Architecture
-from t5serve.engine.outputs.bias import BiasTables
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Mask
+from t5serve.runtime.bias import BiasTables
 from t5serve.runtime.encoder import EncoderInput
 from t5serve.runtime.packing import count_leading_equals
 
 
 def apply_mask(
-    text: EncoderInput, mask: Mask, arch: Architecture, bias: BiasTables | None, index: int, *, reads_pads: bool
+    text: EncoderInput, mask: Mask, arch: Architecture, learned: BiasTables | None, index: int, *, reads_pads: bool
 ) -> EncoderInput:
     """The text, with only the tokens that must be computed. Its taps still have a row for each position.
 
     Unless `reads_pads`, the pads' rows hold no meaning, and the taps end with the last visible token. `index` is
     the input's, for an error.
     """
+    bias = text.bias_override or learned
     visible = np.flatnonzero(mask)
     if len(visible) == 0:
         _check_empty_mask(text, arch, index)
