@@ -249,7 +249,7 @@ def test_an_iteration_cannot_go_on_in_a_forked_child_and_the_parents_is_unharmed
     gate = Gate()
     with threaded(tiny_bundle, gate.wrap, max_inputs=1) as server, Client(server.url, retry_seconds=0) as client, gate:
         results = client.iter_encode(input_ids=[[5], [6], [Gate.HELD]])
-        next(results), next(results)
+        next(results)  # only this reply is sure to come: the second text may share the held one's batch
         gate.wait_for_a_batch()
 
         def go_on():
@@ -261,7 +261,7 @@ def test_an_iteration_cannot_go_on_in_a_forked_child_and_the_parents_is_unharmed
         child.join(WAIT)
         assert child.exitcode == 0
         gate.open()
-        assert [result.input_ids for result in results] == [[Gate.HELD]]
+        assert [result.input_ids for result in results] == [[6], [Gate.HELD]]
 
 
 def test_ctrl_c_drops_the_servers_work_and_leaves_the_client_usable(tiny_bundle):
