@@ -3,7 +3,8 @@ BIN := .venv/bin
 KERNELS := service/t5serve/runtime/kernels
 KERNEL_SOURCES := $(wildcard $(KERNELS)/*.cc $(KERNELS)/*.h)
 # A worker for each core, up to four. torch's own threads would only spin against the other workers.
-PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# Files run in their own order. Sorted by their number of tests, the small slow ones would come last, on one worker.
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: serve test test-stock test-sanitizers test-arm test-slow test-ray test-cuda-stub test-images lint bench
 
