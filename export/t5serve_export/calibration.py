@@ -37,16 +37,17 @@ def calibrate(bundle: Bundle, encoder_weights: Weights, decoder_weights: Weights
     if manifest.precision != "int8":
         return encoder_sizes, decoder_sizes
     with step("Calibrating"):
+        bias_tables = load_bias_tables(bundle)
         arch = manifest.architecture
         graph = _with_hooks(Encoder, arch, encoder_weights, encoder_sizes)
         sources = [EncoderInput(ids) for ids in _sample_ids(Tokenizer(bundle), arch.max_length)]
-        outputs = EncoderGraph(graph, arch, load_bias_tables(bundle).get("encoder"), tiling=None).run(sources)
+        outputs = EncoderGraph(graph, arch, bias_tables.get("encoder"), tiling=None).run(sources)
         if manifest.decoding is None:
             return encoder_sizes, decoder_sizes
 
         arch = manifest.decoding.architecture
         graph = _with_hooks(Decoder, arch, decoder_weights, decoder_sizes)
-        decoder = DecoderGraph(graph, arch, load_bias_tables(bundle).get("decoder"), tiling=None)
+        decoder = DecoderGraph(graph, arch, bias_tables.get("decoder"), tiling=None)
         steps = []
         for output, target in zip(outputs, _sample_ids(Tokenizer(bundle, target=True), arch.max_length), strict=True):
             cache = decoder.open_cache(len(output["encoding"]), len(target))

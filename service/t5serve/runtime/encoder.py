@@ -73,9 +73,10 @@ class EncoderGraph:
             layout = SequenceLayout(len(rows), key_rows, head_mask=text.head_mask, key_positions=text.key_positions)
             layouts.append(layout)
             selection.add(index, text.taps, rows if text.tap_rows is None else rows[text.tap_rows])
-            if text.pad_basis and len(rows) > MIN_BASIS_PADS and (text.ids[-MIN_BASIS_PADS:] == text.ids[-1]).all():
-                first_pad = rows[0] + len(rows) - count_leading_equals(text.ids[::-1])
-                pad_ranges.append((first_pad, num_rows))
+            if text.pad_basis and len(rows) > MIN_BASIS_PADS:
+                num_pads = count_leading_equals(text.ids[::-1])
+                if num_pads >= MIN_BASIS_PADS:
+                    pad_ranges.append((num_rows - num_pads, num_rows))
             if text.mean_rows is not None:
                 averaged[index] = rows[text.mean_rows]
 
