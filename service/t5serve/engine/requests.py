@@ -1,6 +1,5 @@
 """What can be asked of the engine. These models check what needs no model to check, and document the API."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -34,8 +33,6 @@ from t5serve.engine.fields import (
     TopCount,
     examples,
 )
-from t5serve.errors import RequestError
-from t5serve_client.errors import brief
 from t5serve_client.nested import size_of
 
 MAX_EDITS = 2**14
@@ -280,22 +277,3 @@ def _cost_of_inputs(inputs: str | list[str] | list[list[int]], added_to_each: in
     if isinstance(inputs, str):
         inputs = [inputs]
     return len(inputs) * (CHARACTERS_PER_INPUT + added_to_each) + sum(map(len, inputs))
-
-
-def select(indices: list[int] | None, count: int, param: str) -> list[int]:
-    """Resolve a request's indices into `count` things. None selects them all."""
-    if indices is None:
-        return list(range(count))
-    for index in indices:
-        if not -count <= index < count:
-            cause = f"{param} has the index {brief(index)}, but this model has {count}."
-            raise RequestError("invalid_value", cause, f"use {-count} to {count - 1}", param=param)
-    return [index % count for index in indices]
-
-
-def check_positions(positions: Sequence[int], length: int, param: str, index: int) -> None:
-    """Check token indices against the length of the input with this index."""
-    for position in (min(positions), max(positions)):
-        if not -length <= position < length:
-            cause = f"has {length} tokens, and {param} has {brief(position)}."
-            raise RequestError("invalid_value", cause, f"use {-length} to {length - 1}", param=param, index=index)

@@ -10,9 +10,10 @@ from itertools import product
 import numpy as np
 
 from t5serve.bundle.manifest import Architecture
+from t5serve.engine.indices import select
 from t5serve.engine.outputs.bias import diagonals, no_bias_error, spread
 from t5serve.engine.outputs.tensors import Tensors
-from t5serve.engine.requests import SharedOptions, select
+from t5serve.engine.requests import SharedOptions
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Activations, Floats, Integers, Mask
 from t5serve.runtime.bias import BiasTables

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from t5serve.bundle.manifest import Architecture
 from t5serve.engine.cost import MemoryEstimate
-from t5serve.engine.requests import BiasRequest, select
+from t5serve.engine.indices import select
+from t5serve.engine.requests import BiasRequest
 from t5serve.errors import RequestError
 from t5serve.runtime.bias import BiasTables
 from t5serve_client.results import BiasResult

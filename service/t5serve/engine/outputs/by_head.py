@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from t5serve.engine.indices import check_positions
 from t5serve.engine.outputs.attention import TappedAttention
 from t5serve.engine.outputs.plan import EncodePlan, InputText, OutputSpec, real_rows
 from t5serve.engine.outputs.statistics import write_head_statistics
 from t5serve.engine.outputs.tensors import Tensors
-from t5serve.engine.requests import check_positions
 from t5serve.runtime.arrays import Activations, Integers
 
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from t5serve.engine.indices import select
 from t5serve.engine.loaded import LoadedBundle
 from t5serve.engine.outputs.attention import HeadSelection
 from t5serve.engine.outputs.tensors import Shapes, Tensors
-from t5serve.engine.requests import EncodeRequest, select
+from t5serve.engine.requests import EncodeRequest
 from t5serve.engine.tasks.interventions import read_bias_override, read_bias_scale
 from t5serve.engine.text.spans import spans_by_text
 from t5serve.engine.text.tokenizer import Tokens

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from t5serve.engine.cost import Reserve
+from t5serve.engine.indices import check_positions, select
 from t5serve.engine.loaded import LoadedBundle
-from t5serve.engine.requests import Edit, check_positions, select
+from t5serve.engine.requests import Edit
 from t5serve.errors import RequestError
 from t5serve.runtime.arrays import Floats, Integers
 from t5serve.runtime.edits import SiteEdit
